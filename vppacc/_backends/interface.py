@@ -1,0 +1,163 @@
+"""The primitives that a device supplies. Caching and scheduling are written once, above them."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+Kind: TypeAlias = Literal["cpu", "emu", "cuda"]
+Shape: TypeAlias = tuple[int, ...]
+Dim3: TypeAlias = tuple[int, int, int]
+DeviceArray: TypeAlias = Any
+"""A CuPy array on a GPU, a NumPy array elsewhere."""
+Launcher: TypeAlias = Callable[[Dim3, Dim3, tuple[Any, ...], int], None]
+"""Launches a compiled kernel on the current stream: grid, block, arguments, shared bytes."""
+
+
+class Space(enum.Enum):
+    """A kind of memory."""
+
+    HOST = "host"  # page-locked where that makes copies faster
+    DEVICE = "device"
+
+
+@dataclass(frozen=True)
+class Properties:
+    """What does not change about a device."""
+
+    model: str
+    total_memory: int
+    processors: int
+    compute_capability: tuple[int, int] | None = None
+
+
+class Event(ABC):
+    """A point in a stream's work."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Block until the stream has passed this point."""
+
+    @abstractmethod
+    def time(self) -> float:
+        """When the stream passed this point, on the clock of `time.perf_counter`.
+
+        Call it only once the event, or work ordered after it, has been waited for.
+        """
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.streams: list[Stream] = []
+
+
+_current = _Current()
+
+
+def current_stream() -> Stream | None:
+    """The stream whose `with` block this thread is in; inside `kernel`, the job's."""
+    streams = _current.streams
+    return streams[-1] if streams else None
+
+
+class Stream(ABC):
+    """A queue of device work that runs in order. `with stream:` sends kernels to it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    @property
+    def ptr(self) -> int:
+        """The `cudaStream_t`, for other CUDA libraries; 0 on a device that is no GPU."""
+        return 0
+
+    @abstractmethod
+    def record(self) -> Event:
+        """Mark the end of the work queued so far."""
+
+    @abstractmethod
+    def wait(self, event: Event) -> None:
+        """Hold back later work, but not the caller, until `event` has passed."""
+
+    def synchronize(self) -> None:
+        """Block until the work queued so far has ended."""
+        self.record().synchronize()
+
+    def __enter__(self) -> Self:
+        _current.streams.append(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _current.streams.pop()
+
+
+class Backend(ABC):
+    """One device. Every method may be called from any thread."""
+
+    kind: Kind
+    xp: ModuleType
+    default_ncu: int
+    unified = False
+    """Whether kernels work on host memory itself, so that nothing needs copying."""
+    poison: Callable[[int, int], None] | None = None
+    """If set, it is given the address and size of all memory that is handed out, new or reused."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    @abstractmethod
+    def properties(self) -> Properties: ...
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """Bytes that could be allocated now."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, space: Space) -> int:
+        """Return the address of new memory, or raise `OutOfMemory`."""
+
+    @abstractmethod
+    def free(self, address: int, space: Space) -> None: ...
+
+    @abstractmethod
+    def view(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> DeviceArray:
+        """A contiguous array over device memory, which keeps `owner` alive."""
+
+    @abstractmethod
+    def address(self, array: DeviceArray) -> int:
+        """Where a device array starts."""
+
+    @abstractmethod
+    def is_pinned(self, address: int) -> bool:
+        """Whether a copy can use this host memory without staging it."""
+
+    @abstractmethod
+    def create_stream(self) -> Stream:
+        """A stream that is ordered against no other."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """Queue a copy between any two spaces. The caller keeps both alive until it ends."""
+
+    @abstractmethod
+    def compile(self, source: str, name: str, options: Sequence[str]) -> Launcher:
+        """Build the `__global__` function `name`, or raise `CompileError`."""
+
+    def borrow(self, array: object) -> tuple[DeviceArray, Event] | None:
+        """A foreign array in this device's own memory, and the event after which it is written.
+
+        `None` if the array lives elsewhere.
+        """
+        return None
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `DeviceError` if the device can do no more work in this process."""

@@ -1,0 +1,21 @@
+"""The library's own exceptions. Each message gives the cause, then the remedy."""
+
+
+class Error(Exception):
+    """The base of every error that vppacc defines."""
+
+
+class UsageError(Error):
+    """A call broke a rule of the API, such as coming from the wrong body."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """A buffer fits neither now nor once earlier iterations have ended."""
+
+
+class DeviceError(Error):
+    """A device is missing, refused a call, or has lost its context."""
+
+
+class CompileError(Error):
+    """A kernel's source does not compile, or there is no compiler."""
