@@ -1,0 +1,69 @@
+"""Fixtures for every test. `cuda` is the machine's GPU if it has one, else the stand-in."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import fakegpu
+from tests.support import HAS_CUPY, REAL_GPU, STAND_IN
+
+TIMEOUT_S = 120
+ENGINE = fakegpu.install() if STAND_IN else None
+
+os.environ.setdefault("VPPACC_DEVICE", "cpu")  # else "auto" would pick the stand-in
+settings.register_profile(
+    "vppacc",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("vppacc")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu: needs a card; the stand-in will not do")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("real_gpu") and not REAL_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
+        if config.getoption("timeout") is None and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(TIMEOUT_S))
+
+
+@pytest.fixture(params=["cpu", "emu", "cuda"])
+def device(request):
+    """The spec of each kind of device in turn."""
+    if request.param == "cuda" and not HAS_CUPY:
+        pytest.skip("needs CuPy")
+    return request.param
+
+
+@pytest.fixture
+def gpu():
+    """The stand-in's engine, to observe CUDA calls and inject faults."""
+    if not ENGINE:
+        pytest.skip("needs the GPU stand-in")
+    return ENGINE
+
+
+@pytest.fixture
+def data():
+    """The folder of large test files."""
+    if "VPPACC_TEST_DATA" not in os.environ:
+        pytest.skip("set VPPACC_TEST_DATA to the folder of test data")
+    return Path(os.environ["VPPACC_TEST_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu_problems():
+    """Fail a test that leaves a race, or any other misuse of the stand-in, behind."""
+    yield
+    if ENGINE:
+        ENGINE.wait_all()
+        problems, ENGINE.problems[:] = ENGINE.problems[:], []
+        assert not problems
