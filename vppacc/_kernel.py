@@ -1,0 +1,143 @@
+"""`vpp.Kernel`: one CUDA C++ source for every device."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+from vppacc._backends.interface import Backend, Dim3, Launcher, current_stream
+from vppacc._errors import UsageError
+
+Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+# The limits of a GPU hold everywhere, so that a launch that passes on the host passes there too.
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_SHARED_BYTES = 227 << 10
+
+
+class Kernel:
+    """A `__global__` function, compiled for each device at its first launch there.
+
+    `name` may be a template instance, such as `"scale<float>"`. `options` are NVRTC's; those
+    that change what the source means, such as `-D` and `-I`, also reach the host's compiler.
+    """
+
+    def __init__(self, source: str, name: str, *, options: Iterable[str] = ()) -> None:
+        if isinstance(options, str):
+            raise TypeError(f"options is one string. Pass a sequence, such as ({options!r},).")
+        self._source = source
+        self._name = name
+        self._options = tuple(options)
+        if not all(isinstance(text, str) for text in (source, name, *self._options)):
+            raise TypeError("a kernel's source, name and options are text. Pass each as a str.")
+        self._launchers: dict[Backend | None, Launcher] = {}
+        self._compiling = threading.Lock()
+
+    @property
+    def source(self) -> str:
+        return self._source
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return self._options
+
+    def compile(self) -> None:
+        """Compile now, for the device that a launch from here uses, or raise `CompileError`."""
+        stream = current_stream()
+        self._launcher(None if stream is None else stream._backend)
+
+    def __call__(
+        self, grid: Extent, block: Extent, args: Sequence[Any], shared_mem: int = 0
+    ) -> None:
+        """Launch `grid` blocks of `block` threads, each with `shared_mem` dynamic shared bytes.
+
+        Inside an accelerator's `kernel` it runs on the job's device and stream. Anywhere else it
+        runs on the host, over NumPy arrays. An empty grid does nothing.
+        """
+        try:
+            grid, block, shared_mem = _known_configuration(grid, block, shared_mem)  # type: ignore[arg-type]
+        except TypeError:  # perhaps only a list, which cannot be remembered
+            grid, block, shared_mem = _configuration(grid, block, shared_mem)
+        if type(args) is not tuple:
+            args = _as_tuple(args)
+        if 0 in grid:
+            return
+        stream = current_stream()
+        if stream is None:
+            _refuse_gpu_arrays(args)
+        backend = None if stream is None else stream._backend
+        launch = self._launchers.get(backend) or self._launcher(backend)
+        launch(grid, block, args, shared_mem)
+
+    def _launcher(self, backend: Backend | None) -> Launcher:
+        with self._compiling:
+            if backend not in self._launchers:
+                build = _compile_for_host if backend is None else backend.compile
+                self._launchers[backend] = build(self._source, self._name, self._options)
+            return self._launchers[backend]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), options=self._options), (self._source, self._name)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._name}>"
+
+
+def _compile_for_host(source: str, name: str, options: Sequence[str]) -> Launcher:
+    from vppacc._simt import compile_kernel  # keeps `import vppacc` quick
+
+    return compile_kernel(source, name, options)
+
+
+def _configuration(grid: Extent, block: Extent, shared_mem: int) -> tuple[Dim3, Dim3, int]:
+    grid = _dim3("grid", grid, 0, _MAX_GRID)
+    block = _dim3("block", block, 1, _MAX_BLOCK)
+    if block[0] * block[1] * block[2] > _MAX_THREADS:
+        raise ValueError(
+            f"block {block} has over {_MAX_THREADS} threads. Use more, smaller blocks."
+        )
+    shared_mem = operator.index(shared_mem)
+    if not 0 <= shared_mem <= _MAX_SHARED_BYTES:
+        raise ValueError(f"shared_mem is {shared_mem}. Ask for 0 to {_MAX_SHARED_BYTES} bytes.")
+    return grid, block, shared_mem
+
+
+_known_configuration = functools.lru_cache(maxsize=1024, typed=True)(_configuration)
+
+
+def _dim3(what: str, extent: Any, lowest: int, highest: Dim3) -> Dim3:
+    try:
+        given = extent if isinstance(extent, tuple | list) else (extent,)
+        sizes = [operator.index(size) for size in given]
+    except TypeError:
+        raise TypeError(f"{what} is {extent!r}. Pass an integer, or a tuple of them.") from None
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"{what} is {extent!r}. Pass one, two or three sizes.")
+    x, y, z = *sizes, *[1] * (3 - len(sizes))
+    if min(sizes) < lowest or x > highest[0] or y > highest[1] or z > highest[2]:
+        raise ValueError(f"{what} is {extent!r}. Keep its sizes from {lowest} to {highest}.")
+    return x, y, z
+
+
+def _as_tuple(args: Sequence[Any]) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a {type(args).__name__}. Pass a tuple, as in (array,).")
+    return tuple(args)
+
+
+def _refuse_gpu_arrays(args: tuple[Any, ...]) -> None:
+    for arg in args:
+        if hasattr(arg, "__cuda_array_interface__"):
+            raise UsageError(
+                "a Kernel was given a GPU array outside an accelerator's `kernel`, where it runs "
+                "on the host. Launch it from `kernel`, or pass NumPy arrays."
+            )

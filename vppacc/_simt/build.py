@@ -1,0 +1,122 @@
+"""Shared libraries from C++ source, cached for each user."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from importlib.util import source_hash  # hashlib takes longer to import than a hit takes in all
+from pathlib import Path
+
+from vppacc._errors import CompileError
+
+INCLUDE = Path(__file__).with_name("include")
+_FLAGS = (
+    "-std=gnu++17",
+    "-O3",
+    "-march=native",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-exceptions",
+    "-fno-strict-aliasing",
+    "-fno-math-errno",
+    "-w",
+    # Some distributions turn on shadow stacks, which fibers would break.
+    *(["-fcf-protection=none"] if os.uname().machine == "x86_64" else []),
+)
+# The lines of /proc/cpuinfo that decide what -march=native means, on x86-64 and on Arm.
+_PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ")
+
+
+def load_library(
+    files: Mapping[str, str], flags: Sequence[str] = (), link_flags: Sequence[str] = ()
+) -> ctypes.CDLL:
+    """Build the first of `files`, by name and text, which may include the others."""
+    compiler = os.environ.get("CXX") or "c++"
+    sanitizer = _sanitizer_flags()
+    flags = [*_FLAGS, *sanitizer, *flags]
+    link_flags = [*sanitizer, *link_flags]
+    key = _digest(repr((files, compiler, flags, link_flags, _environment())).encode())
+    cache = _cache_folder()
+    with contextlib.suppress(OSError):  # missing or damaged: build it again
+        return ctypes.CDLL(str(_library_path(cache, key, _recorded_headers(cache, key))))
+
+    from vppacc._simt import compiler as toolchain  # a hit needs neither it nor its imports
+
+    with toolchain.build(compiler, files, flags, link_flags, INCLUDE) as (library, headers):
+        try:
+            cached = _library_path(cache, key, headers)
+            toolchain.publish(library.read_bytes(), cached)
+            if headers:
+                toolchain.publish(b"\0".join(map(os.fsencode, headers)), cache / f"{key}.headers")
+            return ctypes.CDLL(str(cached))
+        except OSError:  # a read-only or full cache only costs time
+            return _load_uncached(library)
+
+
+def _load_uncached(library: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise CompileError(
+            f"the kernel compiled, but cannot be loaded: {error}. Define whatever it declares, and "
+            "let VPPACC_CACHE_DIR name a folder that may hold programs."
+        ) from None
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("VPPACC_CACHE_DIR"):
+        return Path(chosen).absolute()
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(caches, "vppacc").absolute()
+
+
+def _recorded_headers(cache: Path, key: str) -> list[Path]:
+    """The user's own headers that the last build of this source read."""
+    try:
+        names = (cache / f"{key}.headers").read_bytes()
+    except FileNotFoundError:
+        return []
+    return [Path(os.fsdecode(name)) for name in names.split(b"\0")]
+
+
+def _library_path(cache: Path, key: str, headers: Sequence[Path]) -> Path:
+    version = "-" + _digest(*(header.read_bytes() for header in headers)) if headers else ""
+    return cache / f"{key}{version}.so"
+
+
+def _digest(*parts: bytes) -> str:
+    return source_hash(b"\0".join(parts)).hex()
+
+
+@functools.cache
+def _environment() -> tuple[object, ...]:
+    """What a library depends on besides its source. Machines may share a home folder."""
+    processor = []
+    with open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.isspace():
+                break
+            if line.startswith(_PROCESSOR_FIELDS):
+                processor.append(line)
+    prelude = _digest(*(header.read_bytes() for header in sorted(INCLUDE.rglob("*.h"))))
+    return processor, os.confstr("CS_GNU_LIBC_VERSION"), prelude
+
+
+@functools.cache
+def _sanitizer_flags() -> tuple[str, ...]:
+    """Read once, because the runner and every kernel must agree."""
+    checks = os.environ.get("VPPACC_SANITIZE")
+    if not checks:
+        return ()
+    flags = (f"-fsanitize={checks}", "-fno-sanitize-recover=all", "-O1", "-g")
+    if "address" not in checks.split(","):
+        return flags
+    if not hasattr(ctypes.CDLL(None), "__asan_init"):
+        raise CompileError(
+            "VPPACC_SANITIZE asks for AddressSanitizer, which must be loaded before Python. Start "
+            'Python with LD_PRELOAD="$(c++ -print-file-name=libasan.so)".'
+        )
+    return (*flags, "-fno-omit-frame-pointer", "-DSIMT_ASAN")

@@ -1,0 +1,54 @@
+// CUDA C++ for the host's compiler: what NVRTC knows without an #include.
+#pragma once
+
+#define __global__
+#define __device__
+#define __host__
+#define __constant__
+#define __managed__
+#define __grid_constant__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __noinline__  // the C++ library uses this name inside attributes
+#define __launch_bounds__(...)
+#define __maxnreg__(n)
+#define __align__(n) __attribute__((aligned(n)))
+#ifndef __clang__
+#define __builtin_assume(condition) ((void)0)
+#endif
+
+// A host thread runs one block at a time.
+#ifdef SIMT_ASAN
+#define __shared__ static
+#else
+#define __shared__ static __thread
+#endif
+
+#include "export.h"
+#include "floats.h"
+#include "integers.h"
+#include "memory.h"
+#include "vectors.h"
+#include "warp.h"
+
+#define threadIdx (static_cast<const uint3&>(simt::self->index))
+#define blockIdx (static_cast<const uint3&>(simt::self->block->index))
+#define blockDim (dim3(simt::self->block->size))
+#define gridDim (dim3(simt::self->block->grid_size))
+constexpr int warpSize = simt::WARP_SIZE;
+
+extern "C" {
+int printf(const char*, ...);
+void* memcpy(void*, const void*, size_t) noexcept;
+void* memset(void*, int, size_t) noexcept;
+}
+
+[[noreturn]] SIMT_INLINE void __trap() { simt::fail("it called __trap()"); }
+
+#define SIMT_QUOTE(text) #text
+#define SIMT_PLACE(line) __FILE__ ":" SIMT_QUOTE(line)
+#ifdef NDEBUG
+#define assert(...) ((void)0)
+#else
+#define assert(...) \
+  ((__VA_ARGS__) ? (void)0 : simt::fail(SIMT_PLACE(__LINE__) ": assertion failed: ", #__VA_ARGS__))
+#endif

@@ -1,0 +1,95 @@
+"""Launches a kernel that was built for the host."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import re
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vppacc._errors import DeviceError
+from vppacc._simt.build import load_library
+from vppacc._simt.signature import Converter, Parameter, Passing, Signature
+from vppacc._simt.source import host_files, host_flags
+
+Dim3 = tuple[int, int, int]
+
+_HEADER = "=Q7I"  # `Launch` in runner.cpp
+_SCALAR_FORMATS = {
+    "b": {1: "?"},
+    "i": {1: "b", 2: "h", 4: "i", 8: "q"},
+    "u": {1: "B", 2: "H", 4: "I", 8: "Q"},
+    "f": {4: "f", 8: "d"},
+}
+_word_at = ctypes.c_uint64.from_address
+_OBJECT_HEADER_BYTES = object.__basicsize__
+
+
+def compile_kernel(source: str, name: str, options: Sequence[str]) -> HostKernel:
+    """Build the `__global__` function `name` for this processor, or raise `CompileError`."""
+    stem = re.sub(r"\W+", "_", name.partition("<")[0], flags=re.ASCII)[:100]
+    files = host_files(source, f"{stem}.cu", {"simt_kernel": name})
+    return HostKernel(load_library(files, host_flags(options)), "simt_kernel", name)
+
+
+class HostKernel:
+    """A `Launcher` over NumPy arrays. It runs on the caller's thread, without the GIL."""
+
+    def __init__(self, library: ctypes.CDLL, symbol: str, name: str) -> None:
+        export = ctypes.addressof(ctypes.c_uint64.in_dll(library, symbol))  # `Export` in export.h
+        self._entry, count = (ctypes.c_uint64 * 2).from_address(export)
+        self.signature = Signature(name, (ctypes.c_uint64 * count).from_address(export + 16))
+        parameters = self.signature.parameters
+        self._converters = [_converter(parameter) for parameter in parameters]
+        self._pack = struct.Struct(_HEADER + "".join(map(_format, parameters))).pack
+        self._launch = _runner()
+
+    def __call__(self, grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_mem: int) -> None:
+        if len(args) != len(self._converters):
+            raise self.signature.count_error(len(args))
+        values = map(operator.call, self._converters, args)
+        self._run(self._pack(self._entry, *grid, *block, shared_mem, *values))
+
+    def run_packed(self, grid: Dim3, block: Dim3, arguments: bytes, shared_mem: int) -> None:
+        """Launch with unchecked arguments that lie end to end."""
+        self._run(struct.pack(_HEADER, self._entry, *grid, *block, shared_mem) + arguments)
+
+    def _run(self, launch: bytes) -> None:
+        if fault := self._launch(launch):
+            raise DeviceError(
+                f"kernel {self.signature.name} stopped: {fault.decode(errors='replace')}"
+            )
+
+
+@functools.cache
+def _runner() -> Callable[[bytes], bytes | None]:
+    source = Path(__file__).with_name("runner.cpp").read_text(encoding="utf-8")
+    launch = load_library({"runner.cpp": source}).simt_launch
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+def _address_of(array: np.ndarray[Any, Any]) -> int:
+    """`PyArray_DATA`, whose place NumPy's ABI fixes. `array.ctypes.data` is ten times slower."""
+    return _word_at(id(array) + _OBJECT_HEADER_BYTES).value
+
+
+def _converter(parameter: Parameter) -> Converter:
+    if parameter.passing is not Passing.VALUE:
+        return parameter.pointer_converter(np.ndarray, _address_of)
+    convert = parameter.scalar_converter()
+    return (lambda value: convert(value).tobytes()) if parameter.kind == "V" else convert
+
+
+def _format(parameter: Parameter) -> str:
+    if parameter.passing is not Passing.VALUE:
+        return "Q"
+    if parameter.kind == "V":
+        return f"{parameter.size}s"
+    return _SCALAR_FORMATS[parameter.kind][parameter.size]
