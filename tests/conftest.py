@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import fakegpu
-from tests.support import HAS_CUPY, REAL_GPU, STAND_IN
+from tests.support import HAS_CUPY, REAL_GPU, STAND_IN, child_env, take_child_problems
 
 TIMEOUT_S = 120
-ENGINE = fakegpu.install() if STAND_IN else None
+GPU = fakegpu.install() if STAND_IN else None
 
 os.environ.setdefault("VPPACC_DEVICE", "cpu")  # else "auto" would pick the stand-in
 settings.register_profile(
@@ -45,10 +45,10 @@ def device(request):
 
 @pytest.fixture
 def gpu():
-    """The stand-in's engine, to observe CUDA calls and inject faults."""
-    if not ENGINE:
+    """The stand-in, to observe CUDA calls and inject faults."""
+    if not GPU:
         pytest.skip("needs the GPU stand-in")
-    return ENGINE
+    return GPU
 
 
 @pytest.fixture
@@ -59,11 +59,19 @@ def data():
     return Path(os.environ["VPPACC_TEST_DATA"])
 
 
+@pytest.fixture
+def gpu_in_children(monkeypatch):
+    """Give this process's GPU to children that a library starts, such as Dask's workers."""
+    for name, value in child_env().items() - os.environ.items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(autouse=True)
 def _no_gpu_problems():
-    """Fail a test that leaves a race, or any other misuse of the stand-in, behind."""
+    """Fail a test that leaves a race, or any other problem, behind; then undo its faults."""
     yield
-    if ENGINE:
-        ENGINE.wait_all()
-        problems, ENGINE.problems[:] = ENGINE.problems[:], []
-        assert not problems
+    if GPU:
+        problems = GPU.take_problems() + take_child_problems()
+        GPU.reset()
+        if problems:
+            pytest.fail("\n".join(["The GPU stand-in found:", *problems[:20]]), pytrace=False)

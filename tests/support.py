@@ -4,9 +4,12 @@ import importlib.util
 import os
 import subprocess
 import sys
+import tempfile
+import uuid
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+_SITE = str(ROOT / "tests/fakegpu/site")
 _COUNT_GPUS = """
 import ctypes
 cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
@@ -23,6 +26,7 @@ def _machine_has_gpu():
 HAS_CUPY = importlib.util.find_spec("cupy") is not None
 REAL_GPU = HAS_CUPY and _machine_has_gpu()
 STAND_IN = HAS_CUPY and not REAL_GPU
+_REPORT = Path(tempfile.gettempdir(), f"fakegpu-{uuid.uuid4()}.txt")  # made by the first problem
 
 
 def child_env(device=None, *, stand_in=True, **variables):
@@ -30,8 +34,11 @@ def child_env(device=None, *, stand_in=True, **variables):
 
     `device` sets VPPACC_DEVICE. With `stand_in=False` the child sees the machine as it is.
     """
-    path = [ROOT / "tests/fakegpu/site"] if STAND_IN and stand_in else []
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT]))}
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    path = [str(ROOT), *(folder for folder in inherited if folder not in ("", _SITE))]
+    if STAND_IN and stand_in:
+        path.insert(0, _SITE)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "FAKEGPU_REPORT": str(_REPORT)}
     if device:
         env["VPPACC_DEVICE"] = device
     return env | variables
@@ -46,3 +53,12 @@ def run_python(*args, device=None, stand_in=True, env=None, check=True, **option
     )
     assert not (check and done.returncode), f"exit status {done.returncode}\n{done.stderr}"
     return done
+
+
+def take_child_problems():
+    """Return what the stand-in has found in descendants of this process, and forget it."""
+    if not _REPORT.exists():
+        return []
+    problems = _REPORT.read_text().splitlines()
+    _REPORT.unlink()
+    return problems

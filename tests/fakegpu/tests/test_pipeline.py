@@ -1,4 +1,4 @@
-"""The demo: H2D -> kernel -> D2H on three streams, with each dependency removed in turn."""
+"""Upload, kernel and download on three streams, with each dependency removed in turn."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,6 @@ import cupyx
 import numpy as np
 import pytest
 from cupy.cuda import Event, Stream, runtime
-
-from tests.fakegpu.engine import Engine
 
 N, BATCHES, SLOTS = 1000, 6, 2
 DOUBLE = cupy.RawKernel(
@@ -77,15 +75,11 @@ class TestPipeline:
 
     @pytest.mark.parametrize("omit", ["input ready", "output ready", "output free"])
     def test_missing_wait_gives_wrong_data_and_a_race(
-        self, compute: Compute, omit: str, gpu: Engine
+        self, compute: Compute, omit: str, gpu
     ) -> None:
         assert not pipeline_is_right(compute, omit)
-        assert gpu.problems
-        gpu.problems.clear()
+        assert any("race" in problem for problem in gpu.take_problems())
 
-    def test_early_input_reuse_is_caught_only_as_a_race(
-        self, compute: Compute, gpu: Engine
-    ) -> None:
+    def test_early_input_reuse_is_caught_only_as_a_race(self, compute: Compute, gpu) -> None:
         assert pipeline_is_right(compute, "input free")
-        assert gpu.problems
-        gpu.problems.clear()
+        assert any("race" in problem for problem in gpu.take_problems())
