@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import operator
-import re
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,8 +13,8 @@ import numpy as np
 
 from vppacc._errors import DeviceError
 from vppacc._simt.build import load_library
-from vppacc._simt.signature import Converter, Parameter, Passing, Signature
-from vppacc._simt.source import host_files, host_flags
+from vppacc._simt.signature import Parameter, Signature
+from vppacc._simt.source import file_name, translate
 
 Dim3 = tuple[int, int, int]
 
@@ -33,9 +31,8 @@ _OBJECT_HEADER_BYTES = object.__basicsize__
 
 def compile_kernel(source: str, name: str, options: Sequence[str]) -> HostKernel:
     """Build the `__global__` function `name` for this processor, or raise `CompileError`."""
-    stem = re.sub(r"\W+", "_", name.partition("<")[0], flags=re.ASCII)[:100]
-    files = host_files(source, f"{stem}.cu", {"simt_kernel": name})
-    return HostKernel(load_library(files, host_flags(options)), "simt_kernel", name)
+    files, flags = translate(source, file_name(name), options, {"simt_kernel": name})
+    return HostKernel(load_library(files, flags), "simt_kernel", name)
 
 
 class HostKernel:
@@ -44,16 +41,16 @@ class HostKernel:
     def __init__(self, library: ctypes.CDLL, symbol: str, name: str) -> None:
         export = ctypes.addressof(ctypes.c_uint64.in_dll(library, symbol))  # `Export` in export.h
         self._entry, count = (ctypes.c_uint64 * 2).from_address(export)
-        self.signature = Signature(name, (ctypes.c_uint64 * count).from_address(export + 16))
-        parameters = self.signature.parameters
-        self._converters = [_converter(parameter) for parameter in parameters]
-        self._pack = struct.Struct(_HEADER + "".join(map(_format, parameters))).pack
+        codes = (ctypes.c_uint64 * count).from_address(export + 16)
+        self._name = name
+        self._signature = Signature(name, codes, np.ndarray, _address_of, np.ndarray.tobytes)
+        formats = [_format(parameter) for parameter in self._signature.parameters]
+        self._pack = struct.Struct(_HEADER + "".join(formats)).pack
+        self.argument_sizes = [struct.calcsize(f"={code}") for code in formats]
         self._launch = _runner()
 
     def __call__(self, grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_mem: int) -> None:
-        if len(args) != len(self._converters):
-            raise self.signature.count_error(len(args))
-        values = map(operator.call, self._converters, args)
+        values = self._signature.convert(args)
         self._run(self._pack(self._entry, *grid, *block, shared_mem, *values))
 
     def run_packed(self, grid: Dim3, block: Dim3, arguments: bytes, shared_mem: int) -> None:
@@ -62,9 +59,7 @@ class HostKernel:
 
     def _run(self, launch: bytes) -> None:
         if fault := self._launch(launch):
-            raise DeviceError(
-                f"kernel {self.signature.name} stopped: {fault.decode(errors='replace')}"
-            )
+            raise DeviceError(f"kernel {self._name} stopped: {fault.decode(errors='replace')}")
 
 
 @functools.cache
@@ -80,15 +75,8 @@ def _address_of(array: np.ndarray[Any, Any]) -> int:
     return _word_at(id(array) + _OBJECT_HEADER_BYTES).value
 
 
-def _converter(parameter: Parameter) -> Converter:
-    if parameter.passing is not Passing.VALUE:
-        return parameter.pointer_converter(np.ndarray, _address_of)
-    convert = parameter.scalar_converter()
-    return (lambda value: convert(value).tobytes()) if parameter.kind == "V" else convert
-
-
 def _format(parameter: Parameter) -> str:
-    if parameter.passing is not Passing.VALUE:
+    if parameter.is_pointer:
         return "Q"
     if parameter.kind == "V":
         return f"{parameter.size}s"

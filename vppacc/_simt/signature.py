@@ -2,51 +2,88 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Callable, Iterable
-from typing import Any
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
-Converter = Callable[[Any], Any]
+Converter: TypeAlias = Callable[[Any], Any]
+
+_BY_VALUE, _POINTER = 0, 2  # 1 is a pointer to const
+_FLOAT32_MAX = 3.4028235e38
 
 
-class Passing(enum.IntEnum):
-    VALUE = 0
-    CONST_POINTER = 1
-    POINTER = 2
+class Signature:
+    """Checks a launch's arguments, and gives each the form of its parameter.
+
+    `codes` come from `include/simt/signature.h`. An array of `array_type` becomes its
+    `address_of`, a number a NumPy scalar, and a struct, as a NumPy array of one item, `as_struct`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        codes: Iterable[int],
+        array_type: type[Any],
+        address_of: Callable[[Any], int],
+        as_struct: Converter,
+    ) -> None:
+        self._name = name
+        self.parameters = [
+            Parameter(f"args[{position}] of kernel {name}", code)
+            for position, code in enumerate(codes)
+        ]
+        self._converters = []
+        for parameter in self.parameters:
+            if parameter.is_pointer:
+                self._converters.append(parameter.pointer_converter(array_type, address_of))
+            elif parameter.kind == "V":
+                self._converters.append(parameter.struct_converter(as_struct))
+            else:
+                self._converters.append(parameter.number_converter())
+
+    def convert(self, args: tuple[Any, ...]) -> Iterator[Any]:
+        if len(args) != len(self._converters):
+            raise TypeError(
+                f"kernel {self._name} takes {len(self._converters)} arguments, but args holds "
+                f"{len(args)}. Pass one for each parameter."
+            )
+        return map(operator.call, self._converters, args)
 
 
 class Parameter:
-    """One parameter. For a pointer, `kind`, `size` and `alignment` are those of its target."""
+    """One parameter. For a pointer, `kind` and `size` are those of what it points to."""
 
-    def __init__(self, kernel: str, position: int, code: int) -> None:
-        """Decode a number from `include/simt/signature.h`."""
+    def __init__(self, label: str, code: int) -> None:
         self.kind = chr(code & 0xFF)
-        self.passing = Passing(code >> 8 & 0xFF)
-        self.alignment = code >> 16 & 0xFFFF
         self.size = code >> 32
-        self.dtype = np.dtype(f"{self.kind}{self.size}")
-        self._label = f"args[{position}] of kernel {kernel}"
+        self._passing = code >> 8 & 0xFF
+        self._alignment = code >> 16 & 0xFFFF
+        self._dtype = np.dtype(f"{self.kind}{self.size}")
+        self._label = label
+        self.is_pointer = self._passing != _BY_VALUE
 
-    def scalar_converter(self) -> Converter:
-        """A function that checks a by-value argument and returns it as a scalar of `dtype`."""
-        if self.kind == "V":
-            return self._convert_struct
-        exact = self.dtype.type
-        plain = {"b": (bool,), "f": (float, int, bool)}.get(self.kind, (int, bool))
-        lowest, highest = -np.inf, np.inf
-        if self.kind in "iu":
-            lowest, highest = np.iinfo(exact).min, np.iinfo(exact).max
+    def number_converter(self) -> Converter:
+        exact = self._dtype.type
+        plain: tuple[type, ...]
+        if self.kind == "f":
+            plain, highest = (float, int, bool), _FLOAT32_MAX if self.size == 4 else math.inf
+            lowest = -highest
+        else:
+            plain, bits = ((bool,), 1) if self.kind == "b" else ((int, bool), 8 * self.size)
+            lowest = -(1 << bits - 1) if self.kind == "i" else 0
+            highest = lowest + (1 << bits) - 1
 
         def convert(value: Any) -> Any:
             if type(value) is exact:
                 return value
             if type(value) not in plain:
                 value = self._as_plain(value, plain)
-            if value < lowest or value > highest:
+            if (value < lowest or value > highest) and abs(value) != math.inf:
                 raise ValueError(
-                    f"{self._label} is {value}, which does not fit its parameter, {self.dtype}. "
+                    f"{self._label} is {value}, which does not fit its parameter, {self._dtype}. "
                     "Declare a wider type in the kernel."
                 )
             return exact(value)
@@ -57,39 +94,43 @@ class Parameter:
         if not isinstance(value, np.generic):
             if isinstance(value, plain):
                 return value
-        elif value.itemsize == self.size and {value.dtype.kind, self.kind} <= {"i", "u"}:
+        elif value.itemsize == self.size and {value.dtype.kind, self.kind} <= {"b", "i", "u"}:
             return value.item()
         raise TypeError(
-            f"{self._label} is {_describe(value)}, but its parameter is a scalar, {self.dtype}. "
-            f"Pass a Python {plain[0].__name__} or a numpy.{self.dtype}."
+            f"{self._label} is {_describe(value)}, but its parameter is a scalar, {self._dtype}. "
+            f"Pass a Python {plain[0].__name__} or a numpy.{self._dtype}."
         )
 
-    def _convert_struct(self, value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray) and value.nbytes == self.size:
-            return np.frombuffer(value.tobytes(), self.dtype)
-        raise TypeError(
-            f"{self._label} is {_describe(value)}, but its parameter is a struct of {self.size} "
-            "bytes. Pass a NumPy scalar or array of that size."
-        )
+    def struct_converter(self, as_struct: Converter) -> Converter:
+        def convert(value: Any) -> Any:
+            if isinstance(value, np.generic | np.ndarray) and value.nbytes == self.size:
+                return as_struct(np.frombuffer(value.tobytes(), self._dtype))
+            raise TypeError(
+                f"{self._label} is {_describe(value)}, but its parameter is a struct of "
+                f"{self.size} bytes. Pass a NumPy scalar or array of that size."
+            )
 
-    def pointer_converter(self, array_type: type, address_of: Callable[[Any], int]) -> Converter:
-        """A function that checks an array, or `None`, and returns its address."""
-        # Bytes are raw memory, on either side. So is whatever a struct or a vector points to.
+        return convert
+
+    def pointer_converter(
+        self, array_type: type[Any], address_of: Callable[[Any], int]
+    ) -> Converter:
+        # A pointer to bytes, void, a vector or a struct may look at any items.
         typed = self.kind != "V" and self.size > 1
-        exact = self.dtype
-        alignment = self.alignment
-        written = self.passing is Passing.POINTER and array_type is np.ndarray
+        exact, alignment = self._dtype, self._alignment
+        # Only NumPy has read-only arrays.
+        must_be_writable = self._passing == _POINTER and array_type is np.ndarray
 
         def convert(array: Any) -> int:
             if not isinstance(array, array_type):
                 return self._null(array, array_type)
             flags = array.flags
-            if not (flags.c_contiguous or flags.f_contiguous):
+            if not flags.c_contiguous:
                 raise ValueError(
                     f"{self._label} is a strided array, and a kernel gets only a pointer. "
-                    "Pass a contiguous copy, from ascontiguousarray."
+                    "Pass a C-contiguous one, such as ascontiguousarray makes."
                 )
-            if written and not flags.writeable:
+            if must_be_writable and not flags.writeable:
                 raise ValueError(
                     f"{self._label} is read-only, as a job's inputs are, but its parameter can "
                     "write to it. Declare the pointer const, or pass an output."
@@ -111,34 +152,19 @@ class Parameter:
             return 0
         raise TypeError(
             f"{self._label} is {_describe(value)}, but its parameter is a pointer. Pass an array "
-            f"of this device, a {array_type.__module__}.ndarray, or None for a null pointer."
+            f"on this device, a {array_type.__module__}.ndarray, or None for a null pointer."
         )
 
     def _check_items(self, dtype: np.dtype[Any]) -> None:
-        # An integer pointer may look at the bits of any items of its size.
-        same = dtype.itemsize == self.size and (self.kind != "f" or dtype.kind == "f")
-        if not (same and dtype.isnative) and dtype != np.uint8:
+        """Bytes are raw memory, and an integer pointer may look at any items of its size."""
+        fits = dtype.itemsize == self.size and (self.kind != "f" or dtype.kind == "f")
+        if not (fits and dtype.isnative) and dtype != np.uint8:
             raise TypeError(
-                f"{self._label} is an array of {dtype}, but its parameter points to {self.dtype}. "
-                f"Convert it with astype, or reinterpret it with view."
+                f"{self._label} is an array of {dtype}, but its parameter points to "
+                f"{self._dtype}. Convert it with astype, or reinterpret it with view."
             )
 
 
-class Signature:
-    """The parameters of one kernel."""
-
-    def __init__(self, name: str, codes: Iterable[int]) -> None:
-        self.name = name
-        self.parameters = [Parameter(name, i, code) for i, code in enumerate(codes)]
-
-    def count_error(self, given: int) -> TypeError:
-        return TypeError(
-            f"kernel {self.name} takes {len(self.parameters)} arguments, but args holds {given}. "
-            "Pass one for each parameter."
-        )
-
-
 def _describe(value: object) -> str:
-    kind = type(value)
-    package = kind.__module__.partition(".")[0]
-    return f"a {'Python ' if package == 'builtins' else package + '.'}{kind.__name__}"
+    package = type(value).__module__.partition(".")[0]
+    return f"a {'Python ' if package == 'builtins' else package + '.'}{type(value).__name__}"

@@ -4,64 +4,75 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-_WORDS = r"(?:(?:const|volatile|__device__)\s+)*"
+_QUALIFIERS = r"(?:(?:const|volatile|__device__)\s+)*"
 _DYNAMIC_SHARED = re.compile(
-    rf"\b(?:extern\s+(?P<before>{_WORDS})__shared__|__shared__\s+extern)\b"
+    rf"\b(?:extern\s+(?P<qualifiers>{_QUALIFIERS})__shared__|__shared__\s+extern)\b"
     r"(?P<type>[^;\[]*?)(?P<name>\w+)\s*\[\s*\](?P<rows>[^;]*);"
 )
-_STATIC_SHARED = re.compile(rf"\bstatic(\s+{_WORDS}__shared__)\b|\b(__shared__\s+)static\b")
-_OPTION = re.compile(
-    r"(?P<flag>-[DUI]|-include|--(?:define-macro|undefine-macro|include-path|pre-include)|--?std)"
-    r"[=\s]*(?P<value>.*)",
-    re.DOTALL,
-)
-_HOST_FLAGS = {
+_STATIC_SHARED = re.compile(rf"\bstatic(\s+{_QUALIFIERS}__shared__)\b|\b(__shared__\s+)static\b")
+# Only these options change what a source means; the others tune GPU code.
+_SHORT_OPTIONS = {
     "--define-macro": "-D",
     "--undefine-macro": "-U",
     "--include-path": "-I",
     "--pre-include": "-include",
+    "--std": "-std",
 }
+_OPTION = re.compile(rf"({'|'.join([*_SHORT_OPTIONS, *_SHORT_OPTIONS.values()])})[=\s]*(.*)")
 
 
-def host_files(source: str, file_name: str, exports: Mapping[str, str]) -> dict[str, str]:
-    """The files of a library that offers each kernel of `exports` under its key.
+def file_name(kernel: str) -> str:
+    """What compilers and sanitizers call the source of the kernel of this name."""
+    return re.sub(r"\W+", "_", kernel.partition("<")[0], flags=re.ASCII)[:100] + ".cu"
 
-    The source keeps a file and its line numbers to itself, so that errors quote it.
+
+def translate(
+    source: str, name: str, options: Sequence[str], exports: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """The files and flags of a library that offers each kernel of `exports` under its key.
+
+    The source keeps its line numbers and has a file to itself, `name`, so that errors quote it.
     """
+    flags, macros, headers = [], [], ["<assert.h>"]
+    for option, value in _parse(options):
+        if option == "-D":  # after the prelude, which a macro such as T would break
+            macro, equals, text = value.partition("=")
+            macros.append(f"#define {macro} {text if equals else 1}")
+        elif option == "-U":
+            macros.append(f"#undef {value}")
+        elif option == "-include":
+            headers.append(f'"{os.path.abspath(value) if os.path.exists(value) else value}"')
+        elif option == "-I" and not _is_toolkit(value):
+            flags.append(f"-I{os.path.abspath(value)}")
+        elif option == "-std" and value == "c++20":  # the prelude needs at least C++17
+            flags.append("-std=gnu++20")
+    lines = [
+        "#include <simt/cuda.h>",
+        *macros,
+        *(f"#include {header}" for header in [*headers, f'"{name}"']),
+        *(f"SIMT_EXPORT({symbol}, {kernel})" for symbol, kernel in exports.items()),
+    ]
     source = _DYNAMIC_SHARED.sub(_point_at_dynamic_shared, source)
     source = _STATIC_SHARED.sub(r"\1\2", source)
-    lines = [f'#include "{file_name}"']
-    lines += [f"SIMT_EXPORT({symbol}, {name})" for symbol, name in exports.items()]
-    return {"launch.cpp": "\n".join(lines) + "\n", file_name: source + "\n"}
+    return {"launch.cpp": "\n".join(lines) + "\n", name: source + "\n"}, flags
+
+
+def _parse(options: Sequence[str]) -> Iterator[tuple[str, str]]:
+    remaining = iter(options)
+    for option in remaining:
+        if found := _OPTION.fullmatch(option):
+            yield _SHORT_OPTIONS.get(found[1], found[1]), found[2] or next(remaining, "")
+
+
+def _is_toolkit(folder: str) -> bool:
+    """CUDA's own headers would clash with the prelude."""
+    return os.path.exists(os.path.join(folder, "cuda_runtime_api.h"))
 
 
 def _point_at_dynamic_shared(found: re.Match[str]) -> str:
-    item = (found["before"] or "") + found["type"]
+    item = (found["qualifiers"] or "") + found["type"]
     pointer = f"static thread_local {item} (*const {found['name']}){found['rows']}"
     lost_lines = found[0].count("\n") - pointer.count("\n")
     return pointer + " = simt::DynamicShared();" + "\n" * lost_lines
-
-
-def host_flags(options: Sequence[str]) -> list[str]:
-    """Keep the options that change what the source means; the rest tune GPU code."""
-    flags = ["-include", "simt/cuda.h"]
-    remaining = iter(options)
-    for option in remaining:
-        if not (found := _OPTION.fullmatch(option)):
-            continue
-        flag = _HOST_FLAGS.get(found["flag"], found["flag"])
-        value = found["value"] or next(remaining, "")
-        if flag.endswith("std"):
-            if value == "c++20":  # the prelude needs at least C++17
-                flags.append("-std=gnu++20")
-        elif flag == "-I":
-            # The toolkit's own headers would clash with the prelude.
-            if not os.path.exists(os.path.join(value, "cuda_runtime_api.h")):
-                flags += [flag, os.path.abspath(value)]
-        elif flag == "-include" and os.path.exists(value):
-            flags += [flag, os.path.abspath(value)]
-        else:
-            flags += [flag, value]
-    return flags

@@ -30,10 +30,17 @@
 #include "vectors.h"
 #include "warp.h"
 
-#define threadIdx (static_cast<const uint3&>(simt::self->index))
-#define blockIdx (static_cast<const uint3&>(simt::self->block->index))
-#define blockDim (dim3(simt::self->block->size))
-#define gridDim (dim3(simt::self->block->grid_size))
+namespace simt {
+SIMT_INLINE const uint3& thread_index() { return self->index; }
+SIMT_INLINE const uint3& block_index() { return self->block->index; }
+SIMT_INLINE dim3 block_extent() { return self->block->size; }
+SIMT_INLINE dim3 grid_extent() { return self->block->grid_size; }
+}  // namespace simt
+
+#define threadIdx (::simt::thread_index())
+#define blockIdx (::simt::block_index())
+#define blockDim (::simt::block_extent())
+#define gridDim (::simt::grid_extent())
 constexpr int warpSize = simt::WARP_SIZE;
 
 extern "C" {
@@ -43,12 +50,3 @@ void* memset(void*, int, size_t) noexcept;
 }
 
 [[noreturn]] SIMT_INLINE void __trap() { simt::fail("it called __trap()"); }
-
-#define SIMT_QUOTE(text) #text
-#define SIMT_PLACE(line) __FILE__ ":" SIMT_QUOTE(line)
-#ifdef NDEBUG
-#define assert(...) ((void)0)
-#else
-#define assert(...) \
-  ((__VA_ARGS__) ? (void)0 : simt::fail(SIMT_PLACE(__LINE__) ": assertion failed: ", #__VA_ARGS__))
-#endif

@@ -6,9 +6,8 @@ namespace simt {
 
 template <unsigned long long... Code> struct Signature {};
 
-// A type's kind is NumPy's letter for it; 'V' is any other, such as a struct.
+// Args type's kind is NumPy's letter for it; 'V' is any other, such as a struct.
 template <class T, bool = __is_enum(T)> struct Kind { static const char value = 'V'; };
-template <class T> struct Kind<T, true> { static const char value = T(-1) < T(0) ? 'i' : 'u'; };
 #define SIMT_KIND(T, letter) template <> struct Kind<T> { static const char value = letter; };
 SIMT_KIND(bool, 'b')
 SIMT_KIND(char, char(-1) < 0 ? 'i' : 'u')
@@ -25,6 +24,7 @@ SIMT_KIND(unsigned long long, 'u')
 SIMT_KIND(float, 'f')
 SIMT_KIND(double, 'f')
 #undef SIMT_KIND
+template <class T> struct Kind<T, true> : Kind<__underlying_type(T)> {};
 
 // From the low end: a byte of kind, a byte of passing, 16 bits of alignment, and the size.
 template <class T, class = char> struct Layout {  // void, or a type that is only declared
@@ -44,7 +44,10 @@ template <class T> struct Parameter<const volatile T*> : Passed<T, 1> {};
 template <class T> struct Parameter<T*> : Passed<T, 2> {};
 template <class T> struct Parameter<volatile T*> : Passed<T, 2> {};
 
-template <class... A> __device__ Signature<Parameter<A>::code...> signature_of(void (*)(A...));
+template <class... Args> __device__ Signature<Parameter<Args>::code...> signature_of(void (*)(Args...));
+
+// Never launched: the mangled name of an instance spells the signature out.
+template <class T> __global__ void probe() {}
 
 }  // namespace simt
 #endif

@@ -2,6 +2,13 @@
 #pragma once
 #include "block.h"
 
+// A build that instruments every load and store should see the kernel's, not the scheduler's.
+#ifdef __SANITIZE_THREAD__
+#define SIMT_WAIT __attribute__((noinline, no_sanitize("thread"))) static
+#else
+#define SIMT_WAIT SIMT_INLINE
+#endif
+
 namespace simt {
 
 static __thread Thread* self;
@@ -14,7 +21,8 @@ SIMT_INLINE Thread* next_thread(Thread& me) {
 // A thread that ends hands its stack to one that has not started, so threads that never wait
 // run as a plain loop. Not sanitized, because its frame is never unwound.
 template <void (*Kernel)(const char* arguments)>
-__attribute__((no_sanitize("address"))) static void run_threads(Fiber* from, Fiber* first) {
+__attribute__((no_sanitize("address", "thread")))
+static void run_threads(Fiber* from, Fiber* first) {
   arrive(*from);
   for (Thread* me = static_cast<Thread*>(first);;) {
     me->started = true;
@@ -37,7 +45,7 @@ SIMT_INLINE void suspend(Thread& me) {
 }
 
 // Waits for the lanes in `mask`, each of which brings a value. An empty mask waits for nobody.
-SIMT_INLINE const Warp& exchange(Lanes mask, Word value) {
+SIMT_WAIT const Warp& exchange(Lanes mask, Word value) {
   Thread& me = *self;
   Warp& warp = *me.warp;
   warp.offered[me.lane] = value;
@@ -48,7 +56,7 @@ SIMT_INLINE const Warp& exchange(Lanes mask, Word value) {
 }
 
 // Waits for the whole block, and returns how many threads voted true.
-SIMT_INLINE unsigned barrier(bool vote) {
+SIMT_WAIT unsigned barrier(bool vote) {
   Thread& me = *self;
   me.block->votes_cast += vote;
   me.warp->at_barrier |= 1u << me.lane;
