@@ -58,7 +58,7 @@ class Driver:
                 f"{kernel.name} was loaded on device {device.index} and its stream is on device "
                 f"{queue.device.index}, but device {engine.device.index} is current",
             )
-        launch = kernel.bind(kernel_params, grid, block, engine.arena)
+        launch = kernel.bind(kernel_params, grid, block, engine.arena, shared_mem_bytes)
 
         def work(op: Op) -> None:
             with engine.arena.exposed():

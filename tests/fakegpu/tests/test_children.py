@@ -13,6 +13,19 @@ a, streams = cupy.empty(8), [cupy.cuda.Stream(non_blocking=True) for _ in range(
 for stream in streams:
     a.data.memset_async(0, 8, stream)
 """
+FORK_FIRST = """
+import os
+import cupy
+readable, writable = os.pipe()
+if not os.fork():
+    os.read(readable, 1)
+    os._exit(int(cupy.array([2]).get()[0]))
+ours = cupy.array([1])
+ours.get()
+os.write(writable, b"!")
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 2
+print(ours.get()[0])
+"""
 IMPORTER = """
 import ctypes, sys
 import cupy
@@ -58,3 +71,7 @@ def test_cuda_does_not_survive_fork():
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         status = pool.submit(eval, "__import__('cupy').cuda.runtime.streamQuery(0)")
         assert status.result() == 3
+
+
+def test_a_fork_before_first_use_gives_each_process_its_own_memory():
+    assert run_python("-c", FORK_FIRST).stdout == "1\n"
