@@ -43,7 +43,7 @@ class HostKernel:
         self._entry, count = (ctypes.c_uint64 * 2).from_address(export)
         codes = (ctypes.c_uint64 * count).from_address(export + 16)
         self._name = name
-        self._signature = Signature(name, codes, np.ndarray, _address_of, np.ndarray.tobytes)
+        self._signature = Signature(name, codes, np.ndarray, _address_of)
         formats = [_format(parameter) for parameter in self._signature.parameters]
         self._pack = struct.Struct(_HEADER + "".join(formats)).pack
         self.argument_sizes = [struct.calcsize(f"={code}") for code in formats]

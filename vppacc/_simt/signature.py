@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,39 +19,32 @@ _FLOAT32_MAX = 3.4028235e38
 class Signature:
     """Checks a launch's arguments, and gives each the form of its parameter.
 
-    `codes` come from `include/simt/signature.h`. An array of `array_type` becomes its
-    `address_of`, a number a NumPy scalar, and a struct, as a NumPy array of one item, `as_struct`.
+    `codes` come from `include/simt/signature.h`; pointers take arrays of `array_type`.
     """
 
     def __init__(
-        self,
-        name: str,
-        codes: Iterable[int],
-        array_type: type[Any],
-        address_of: Callable[[Any], int],
-        as_struct: Converter,
+        self, name: str, codes: Iterable[int], array_type: type[Any], address_of: Converter
     ) -> None:
         self._name = name
         self.parameters = [
             Parameter(f"args[{position}] of kernel {name}", code)
             for position, code in enumerate(codes)
         ]
-        self._converters = []
-        for parameter in self.parameters:
-            if parameter.is_pointer:
-                self._converters.append(parameter.pointer_converter(array_type, address_of))
-            elif parameter.kind == "V":
-                self._converters.append(parameter.struct_converter(as_struct))
-            else:
-                self._converters.append(parameter.number_converter())
+        self._converters = [each.converter(array_type, address_of) for each in self.parameters]
+        self._numpy_types = [each.numpy_type() for each in self.parameters]
 
     def convert(self, args: tuple[Any, ...]) -> Iterator[Any]:
+        """Addresses for arrays, bytes for structs, and numbers that fit."""
         if len(args) != len(self._converters):
             raise TypeError(
                 f"kernel {self._name} takes {len(self._converters)} arguments, but args holds "
                 f"{len(args)}. Pass one for each parameter."
             )
         return map(operator.call, self._converters, args)
+
+    def convert_to_numpy(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The same as NumPy values of the parameters' sizes, which CuPy passes on as they are."""
+        return tuple(map(operator.call, self._numpy_types, self.convert(args)))
 
 
 class Parameter:
@@ -65,7 +59,17 @@ class Parameter:
         self._label = label
         self.is_pointer = self._passing != _BY_VALUE
 
-    def number_converter(self) -> Converter:
+    def converter(self, array_type: type[Any], address_of: Converter) -> Converter:
+        if self.is_pointer:
+            return self._pointer_converter(array_type, address_of)
+        return self._convert_struct if self.kind == "V" else self._number_converter()
+
+    def numpy_type(self) -> Converter:
+        if self.is_pointer:
+            return np.uint64
+        return partial(np.frombuffer, dtype=self._dtype) if self.kind == "V" else self._dtype.type
+
+    def _number_converter(self) -> Converter:
         exact = self._dtype.type
         plain: tuple[type, ...]
         if self.kind == "f":
@@ -86,7 +90,7 @@ class Parameter:
                     f"{self._label} is {value}, which does not fit its parameter, {self._dtype}. "
                     "Declare a wider type in the kernel."
                 )
-            return exact(value)
+            return value
 
         return convert
 
@@ -101,20 +105,15 @@ class Parameter:
             f"Pass a Python {plain[0].__name__} or a numpy.{self._dtype}."
         )
 
-    def struct_converter(self, as_struct: Converter) -> Converter:
-        def convert(value: Any) -> Any:
-            if isinstance(value, np.generic | np.ndarray) and value.nbytes == self.size:
-                return as_struct(np.frombuffer(value.tobytes(), self._dtype))
-            raise TypeError(
-                f"{self._label} is {_describe(value)}, but its parameter is a struct of "
-                f"{self.size} bytes. Pass a NumPy scalar or array of that size."
-            )
+    def _convert_struct(self, value: Any) -> bytes:
+        if isinstance(value, np.generic | np.ndarray) and value.nbytes == self.size:
+            return value.tobytes()
+        raise TypeError(
+            f"{self._label} is {_describe(value)}, but its parameter is a struct of "
+            f"{self.size} bytes. Pass a NumPy scalar or array of that size."
+        )
 
-        return convert
-
-    def pointer_converter(
-        self, array_type: type[Any], address_of: Callable[[Any], int]
-    ) -> Converter:
+    def _pointer_converter(self, array_type: type[Any], address_of: Converter) -> Converter:
         # A pointer to bytes, void, a vector or a struct may look at any items.
         typed = self.kind != "V" and self.size > 1
         exact, alignment = self._dtype, self._alignment
@@ -137,7 +136,7 @@ class Parameter:
                 )
             if typed and array.dtype is not exact:
                 self._check_items(array.dtype)
-            address = address_of(array)
+            address: int = address_of(array)
             if address % alignment and array.size:
                 raise ValueError(
                     f"{self._label} does not start at a multiple of {alignment} bytes, as its "

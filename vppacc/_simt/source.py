@@ -6,12 +6,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+# Patterns are compiled only where they are needed: that takes as long as a cache hit does.
 _QUALIFIERS = r"(?:(?:const|volatile|__device__)\s+)*"
-_DYNAMIC_SHARED = re.compile(
+_DYNAMIC_SHARED = (
     rf"\b(?:extern\s+(?P<qualifiers>{_QUALIFIERS})__shared__|__shared__\s+extern)\b"
     r"(?P<type>[^;\[]*?)(?P<name>\w+)\s*\[\s*\](?P<rows>[^;]*);"
 )
-_STATIC_SHARED = re.compile(rf"\bstatic(\s+{_QUALIFIERS}__shared__)\b|\b(__shared__\s+)static\b")
+_STATIC_SHARED = rf"\bstatic(\s+{_QUALIFIERS}__shared__)\b|\b(__shared__\s+)static\b"
 # Only these options change what a source means; the others tune GPU code.
 _SHORT_OPTIONS = {
     "--define-macro": "-D",
@@ -20,7 +21,7 @@ _SHORT_OPTIONS = {
     "--pre-include": "-include",
     "--std": "-std",
 }
-_OPTION = re.compile(rf"({'|'.join([*_SHORT_OPTIONS, *_SHORT_OPTIONS.values()])})[=\s]*(.*)")
+_OPTION = rf"({'|'.join([*_SHORT_OPTIONS, *_SHORT_OPTIONS.values()])})[=\s]*(.*)"
 
 
 def file_name(kernel: str) -> str:
@@ -54,15 +55,16 @@ def translate(
         *(f"#include {header}" for header in [*headers, f'"{name}"']),
         *(f"SIMT_EXPORT({symbol}, {kernel})" for symbol, kernel in exports.items()),
     ]
-    source = _DYNAMIC_SHARED.sub(_point_at_dynamic_shared, source)
-    source = _STATIC_SHARED.sub(r"\1\2", source)
+    if "__shared__" in source:
+        source = re.sub(_DYNAMIC_SHARED, _point_at_dynamic_shared, source)
+        source = re.sub(_STATIC_SHARED, r"\1\2", source)  # the prelude's macro says `static`
     return {"launch.cpp": "\n".join(lines) + "\n", name: source + "\n"}, flags
 
 
 def _parse(options: Sequence[str]) -> Iterator[tuple[str, str]]:
     remaining = iter(options)
     for option in remaining:
-        if found := _OPTION.fullmatch(option):
+        if found := re.fullmatch(_OPTION, option):
             yield _SHORT_OPTIONS.get(found[1], found[1]), found[2] or next(remaining, "")
 
 

@@ -63,18 +63,19 @@ SIMT_INLINE Thread* take_runnable(Warp& warp) {
   return warp.threads + lane;
 }
 
-// Written so that it compiles to a few vector instructions.
+// A table vectorizes on every processor; `1 << lane` does not.
+static constexpr struct LaneBits {
+  Lanes of[WARP_SIZE] = {};
+  constexpr LaneBits() {
+    for (unsigned lane = 0; lane < WARP_SIZE; lane++) of[lane] = 1u << lane;
+  }
+} LANE_BITS;
+
 template <class Test> SIMT_INLINE Lanes lanes_where(Test test) {
-  struct Bits {
-    Lanes of[WARP_SIZE] = {};
-    constexpr Bits() {
-      for (unsigned lane = 0; lane < WARP_SIZE; lane++) of[lane] = 1u << lane;
-    }
-  };
-  static constexpr Bits bits;
   Lanes lanes = 0;
-#pragma GCC unroll 1
-  for (unsigned lane = 0; lane < WARP_SIZE; lane++) lanes |= bits.of[lane] & -Lanes(test(lane));
+#pragma GCC unroll 1  // leaves the loop to the vectorizer
+  for (unsigned lane = 0; lane < WARP_SIZE; lane++)
+    lanes |= LANE_BITS.of[lane] & -Lanes(test(lane));
   return lanes;
 }
 

@@ -24,11 +24,17 @@ SIMT_INLINE Lanes match(Lanes mask, Word value) {
   return warp.released & lanes_where([&](unsigned lane) { return warp.values[lane] == value; });
 }
 
-template <class T, class Combine> SIMT_INLINE T reduce(Lanes mask, T value, Combine combine) {
+template <class T, class Combine>
+SIMT_INLINE T reduce(Lanes mask, T value, T neutral, Combine combine) {
   const Warp& warp = exchange(mask, to_word(value));
-  Lanes others = mask & warp.released & ~(1u << self->lane);
-  for (; others; others &= others - 1) value = combine(value, T(warp.values[__builtin_ctz(others)]));
-  return value;
+  Lanes group = mask & warp.released;
+  T result = neutral;
+#pragma GCC unroll 1  // leaves the loop to the vectorizer
+  for (unsigned lane = 0; lane < WARP_SIZE; lane++) {
+    T present = -T((group & LANE_BITS.of[lane]) != 0);
+    result = combine(result, (T(warp.values[lane]) & present) | (neutral & ~present));
+  }
+  return result;
 }
 
 }  // namespace simt
@@ -83,17 +89,17 @@ SIMT_INLINE auto __shfl_xor_sync(unsigned mask, T value, int flip, int width = 3
   return simt::shuffle(mask, +value, source, source < lane ? 32 : width);
 }
 
-#define SIMT_REDUCE(name, T, result)                                     \
-  SIMT_INLINE T __reduce_##name##_sync(unsigned mask, T value) {         \
-    return simt::reduce(mask, value, [](T a, T b) { return T(result); }); \
+#define SIMT_REDUCE(name, T, neutral, result)                                         \
+  SIMT_INLINE T __reduce_##name##_sync(unsigned mask, T value) {                      \
+    return simt::reduce(mask, value, T(neutral), [](T a, T b) { return T(result); }); \
   }
-SIMT_REDUCE(add, int, unsigned(a) + unsigned(b))
-SIMT_REDUCE(min, int, a < b ? a : b)
-SIMT_REDUCE(max, int, a > b ? a : b)
-SIMT_REDUCE(add, unsigned, a + b)
-SIMT_REDUCE(min, unsigned, a < b ? a : b)
-SIMT_REDUCE(max, unsigned, a > b ? a : b)
-SIMT_REDUCE(and, unsigned, a & b)
-SIMT_REDUCE(or, unsigned, a | b)
-SIMT_REDUCE(xor, unsigned, a ^ b)
+SIMT_REDUCE(add, int, 0, unsigned(a) + unsigned(b))
+SIMT_REDUCE(min, int, __INT_MAX__, a < b ? a : b)
+SIMT_REDUCE(max, int, ~__INT_MAX__, a > b ? a : b)
+SIMT_REDUCE(add, unsigned, 0, a + b)
+SIMT_REDUCE(min, unsigned, ~0, a < b ? a : b)
+SIMT_REDUCE(max, unsigned, 0, a > b ? a : b)
+SIMT_REDUCE(and, unsigned, ~0, a & b)
+SIMT_REDUCE(or, unsigned, 0, a | b)
+SIMT_REDUCE(xor, unsigned, 0, a ^ b)
 #undef SIMT_REDUCE
