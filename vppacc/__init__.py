@@ -1,7 +1,49 @@
 """Stream more data through a GPU than fits in it, with no stream or event code."""
 
+from vppacc._backends.interface import Event, Stream
+from vppacc._errors import CompileError, DeviceError, Error, OutOfMemory, UsageError
 from vppacc._kernel import Kernel
+from vppacc._memory.cache import MemoryStats
+from vppacc._memory.device import Device
+from vppacc._memory.registry import devices, get_device
+from vppacc._runtime.accelerator import VPP_ACC
+from vppacc._runtime.buffer import Buffer
+from vppacc._runtime.futures import Future
+from vppacc._runtime.pools import BufferPool, Direction, FileMode
+from vppacc._runtime.stats import StageStats, Stats
+
+input = Direction.input
+output = Direction.output
+bidirectional = Direction.bidirectional
+remote = Direction.remote
+h2c = FileMode.h2c
+p2p = FileMode.p2p
 
 __all__ = [
+    "VPP_ACC",
+    "Buffer",
+    "BufferPool",
+    "CompileError",
+    "Device",
+    "DeviceError",
+    "Direction",
+    "Error",
+    "Event",
+    "FileMode",
+    "Future",
     "Kernel",
+    "MemoryStats",
+    "OutOfMemory",
+    "StageStats",
+    "Stats",
+    "Stream",
+    "UsageError",
+    "bidirectional",
+    "devices",
+    "get_device",
+    "h2c",
+    "input",
+    "output",
+    "p2p",
+    "remote",
 ]

@@ -159,5 +159,8 @@ class Backend(ABC):
         """
         return None
 
+    def activate(self) -> None:  # noqa: B027
+        """Make this the calling thread's current device, for good."""
+
     def check(self) -> None:  # noqa: B027
         """Raise `DeviceError` if the device can do no more work in this process."""

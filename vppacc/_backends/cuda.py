@@ -1,0 +1,286 @@
+"""NVIDIA GPUs, through CuPy. No other module imports it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any, Self, TypeVar
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from vppacc._backends.host import heap
+from vppacc._backends.interface import (
+    Backend,
+    DeviceArray,
+    Dim3,
+    Event,
+    Kind,
+    Launcher,
+    Properties,
+    Shape,
+    Space,
+    Stream,
+)
+from vppacc._errors import CompileError, DeviceError, Error, OutOfMemory
+from vppacc._simt import Signature, probed_codes, with_probe
+
+T = TypeVar("T")
+
+_CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+_OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE = 2, 3, 100
+_STICKY = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
+_DLPACK_CUDA = 2
+_PLAIN_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
+_ANCHOR_LIFE_S = 2.0  # elapsed times are float32 milliseconds, which blur over long spans
+_FORKED = (
+    "CUDA was in use before this process forked, and does not survive that. "
+    "Start child processes with multiprocessing's 'spawn' method."
+)
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def device_count() -> int:
+    if _forked:
+        raise DeviceError(_FORKED)
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        if error.status == _NO_DEVICE:
+            return 0
+        if error.status == _NOT_INITIALISED:
+            raise DeviceError(f"CUDA cannot start ({error}). Perhaps {_FORKED}") from error
+        raise DeviceError(
+            f"CUDA cannot start ({error}). Install an NVIDIA driver that is as new as CuPy's CUDA."
+        ) from error
+
+
+class _CudaEvent(Event):
+    __slots__ = ("_backend", "handle")
+
+    def __init__(self, backend: CudaBackend, handle: int) -> None:
+        self._backend = backend
+        self.handle = handle
+
+    def __del__(self) -> None:
+        self._backend.spare_events.append(self.handle)
+
+    def synchronize(self) -> None:
+        self._backend.call(runtime.eventSynchronize, self.handle)
+
+    def time(self) -> float:
+        backend = self._backend
+        anchor, anchor_time = backend.anchor
+        elapsed: float = backend.call(runtime.eventElapsedTime, anchor.handle, self.handle) / 1e3
+        if elapsed > _ANCHOR_LIFE_S:
+            # Catch up with the host's clock too: the two drift, and an idle spell blurs.
+            backend.anchor = self, min(anchor_time + elapsed, perf_counter())
+        return anchor_time + elapsed
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[contextlib.ExitStack] = []
+
+
+_entered = _Entered()
+
+
+class _CudaStream(Stream):
+    _backend: CudaBackend
+
+    def __init__(self, backend: CudaBackend, stream: Any) -> None:
+        super().__init__(backend)
+        self._stream = stream
+        self._ptr: int = stream.ptr
+
+    @property
+    def ptr(self) -> int:
+        return self._ptr
+
+    def record(self) -> _CudaEvent:
+        backend = self._backend
+        try:
+            handle = backend.spare_events.pop()
+        except IndexError:  # without the flag, a wait spins a core
+            handle = backend.call(runtime.eventCreateWithFlags, runtime.eventBlockingSync)
+        event = _CudaEvent(backend, handle)
+        backend.call(runtime.eventRecord, handle, self._ptr)
+        return event
+
+    def wait(self, event: Event) -> None:
+        if isinstance(event, _CudaEvent):
+            self._backend.call(runtime.streamWaitEvent, self._ptr, event.handle)
+        else:
+            event.synchronize()
+
+    def __enter__(self) -> Self:
+        self._backend.check()
+        index = self._backend.index
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(cupy.cuda.Device(index))
+            contexts.enter_context(self._stream)
+            torch = sys.modules.get("torch")
+            if torch and torch.cuda.is_available():
+                theirs = torch.cuda.ExternalStream(self._ptr, device=index)
+                contexts.enter_context(torch.cuda.stream(theirs))
+            _entered.contexts.append(contexts.pop_all())
+        return super().__enter__()
+
+    def __exit__(self, *exc_info: object) -> None:
+        super().__exit__(*exc_info)
+        self._backend.call(_entered.contexts.pop().close, restore=False)
+
+
+class _OwnedStream(_CudaStream):
+    def __del__(self) -> None:
+        # CuPy caches a kernel's temporaries by stream; destroying this one would strand them.
+        self._backend.spare_streams.append(self._stream)
+
+
+class CudaBackend(Backend):
+    kind: Kind = "cuda"
+    xp = cupy
+    default_ncu = 2  # one unit launches while the other waits
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._lost: str | None = None
+        self.spare_events: list[int] = []
+        self.spare_streams: list[Any] = []
+        start = self.create_stream().record()
+        start.synchronize()
+        self.anchor = start, perf_counter()
+
+    def call(self, function: Callable[..., T], *args: object, restore: bool = True) -> T:
+        """Call into CUDA with this device current, and translate its errors."""
+        try:
+            if not restore:
+                return function(*args)
+            if self._lost or _forked:
+                self.check()
+            if runtime.getDevice() == self.index:
+                return function(*args)
+            with cupy.cuda.Device(self.index):
+                return function(*args)
+        except _CUDA_ERRORS as error:
+            raise self._translate(error) from error
+
+    def _translate(self, error: Any) -> Error:
+        name = f"cuda:{self.index}"
+        if error.status == _OUT_OF_MEMORY:
+            return OutOfMemory(f"{name} is out of memory. Use smaller buffers or less depth.")
+        if error.status in _STICKY:
+            self._lost = f"{name} has lost its context ({error}). A new process is needed."
+            return DeviceError(self._lost)
+        return DeviceError(f"{name} refused a call: {error}")
+
+    def check(self) -> None:
+        if self._lost or _forked:
+            raise DeviceError(self._lost or _FORKED)
+
+    def activate(self) -> None:
+        self.call(runtime.setDevice, self.index, restore=False)
+
+    def properties(self) -> Properties:
+        found = self.call(runtime.getDeviceProperties, self.index)
+        return Properties(
+            model=found["name"].decode(),
+            total_memory=found["totalGlobalMem"],
+            processors=found["multiProcessorCount"],
+            compute_capability=(found["major"], found["minor"]),
+        )
+
+    def free_memory(self) -> int:
+        return int(self.call(runtime.memGetInfo)[0])
+
+    def allocate(self, nbytes: int, space: Space) -> int:
+        address: int
+        if space is Space.HOST:
+            heap.require(nbytes)
+            address = self.call(runtime.hostAlloc, nbytes, runtime.hostAllocPortable)
+            heap.add(address, nbytes)
+            return address
+        try:
+            address = self.call(runtime.malloc, nbytes)
+        except OutOfMemory:
+            self.call(cupy.get_default_memory_pool().free_all_blocks)
+            address = self.call(runtime.malloc, nbytes)
+        return address
+
+    def free(self, address: int, space: Space) -> None:
+        if space is Space.HOST:
+            heap.remove(address)
+        with contextlib.suppress(DeviceError):  # a lost context took its memory along
+            self.call(runtime.freeHost if space is Space.HOST else runtime.free, address)
+
+    def view(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> DeviceArray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self.index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def address(self, array: DeviceArray) -> int:
+        return int(array.data.ptr)
+
+    def is_pinned(self, address: int) -> bool:
+        return bool(self.call(runtime.pointerGetAttributes, address).type == runtime.memoryTypeHost)
+
+    def create_stream(self) -> _CudaStream:
+        try:
+            stream = self.spare_streams.pop()
+        except IndexError:
+            stream = self.call(lambda: cupy.cuda.Stream(non_blocking=True))
+        return _OwnedStream(self, stream)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        self.call(runtime.memcpyAsync, target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+
+    def borrow(self, array: Any) -> tuple[DeviceArray, Event] | None:
+        if tuple(array.__dlpack_device__()) != (_DLPACK_CUDA, self.index):
+            return None
+
+        def take() -> tuple[DeviceArray, Event]:
+            # DLPack has the producer order its work before CuPy's current stream.
+            ours = array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
+            return ours, _CudaStream(self, cupy.cuda.get_current_stream()).record()
+
+        return self.call(take)
+
+    def compile(self, source: str, name: str, options: Sequence[str]) -> Launcher:
+        code, probe = with_probe(source, name)
+        module = cupy.RawModule(code=code, options=tuple(options), name_expressions=[name, probe])
+        try:
+            function = self.call(module.get_function, name)
+        except cupy.cuda.compiler.CompileException as error:
+            raise CompileError(f"kernel {name} does not compile:\n{error}") from None
+        codes = probed_codes(self.call(module.get_function, probe).name)
+        signature = Signature(name, codes, cupy.ndarray, self.address)
+        static_bytes = self.call(getattr, function, "shared_size_bytes")
+
+        def run(grid: Dim3, block: Dim3, values: tuple[Any, ...], shared_mem: int) -> None:
+            if shared_mem > _PLAIN_SHARED_BYTES - static_bytes:
+                most = runtime.deviceGetAttribute(
+                    runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, self.index
+                )
+                function.max_dynamic_shared_size_bytes = most - static_bytes
+            function(grid, block, values, shared_mem=shared_mem)
+
+        def launch(grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_mem: int) -> None:
+            self.call(run, grid, block, signature.convert_to_numpy(args), shared_mem)
+
+        return launch

@@ -1,0 +1,127 @@
+"""An emulated device that makes mistakes show: two memories, poison, and work that runs late."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import os
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+from vppacc._backends.cpu import CpuBackend
+from vppacc._backends.interface import (
+    Dim3,
+    Event,
+    Kind,
+    Launcher,
+    Properties,
+    Stream,
+    current_stream,
+)
+
+POISON = 0xA5
+_EARLY_SHARE = 0.25  # of copies; running late hides a buffer that is reused too soon
+_DELAYED_SHARE = 0.125
+_LONGEST_DELAY_S = 200e-6
+
+# One lock for all streams: a wait runs another stream's work, on any emulated device.
+_lock = threading.RLock()
+
+
+def _fill_with_poison(address: int, nbytes: int) -> None:
+    ctypes.memset(address, POISON, nbytes)
+
+
+class _EmuEvent(Event):
+    __slots__ = ("_stream", "passed_at")
+
+    def __init__(self, stream: _EmuStream) -> None:
+        self._stream = stream
+        self.passed_at: float | None = None
+
+    def reach(self) -> None:
+        """Run the stream's work up to here."""
+        with _lock:
+            while self.passed_at is None:
+                self._stream.work.popleft()()
+
+    def stamp(self) -> None:
+        self.passed_at = time.perf_counter()
+
+    def synchronize(self) -> None:
+        self._stream.dawdle()
+        self.reach()
+
+    def time(self) -> float:
+        assert self.passed_at is not None, "the event has not been waited for"
+        return self.passed_at
+
+
+class _EmuStream(Stream):
+    """Work stays queued until something waits for it."""
+
+    def __init__(self, backend: EmuBackend) -> None:
+        super().__init__(backend)
+        self.work: deque[Callable[[], object]] = deque()
+        self._chance = random.Random(backend.seeds.random())
+
+    def dawdle(self) -> None:
+        if self._chance.random() < _DELAYED_SHARE:
+            time.sleep(self._chance.uniform(0, _LONGEST_DELAY_S))
+
+    def enqueue(self, work: Callable[[], object]) -> None:
+        self.work.append(work)
+        if self._chance.random() < _EARLY_SHARE:
+            self.record().reach()
+
+    def record(self) -> _EmuEvent:
+        event = _EmuEvent(self)
+        with _lock:
+            if self.work:
+                self.work.append(event.stamp)
+            else:
+                event.stamp()
+        return event
+
+    def wait(self, event: Event) -> None:
+        self.work.append(event.reach if isinstance(event, _EmuEvent) else event.synchronize)
+
+    def __enter__(self) -> Self:
+        self.synchronize()  # NumPy kernels run at once, so what they follow must have run
+        return super().__enter__()
+
+
+class EmuBackend(CpuBackend):
+    kind: Kind = "emu"
+    unified = False
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.default_ncu = 2
+        self.poison = _fill_with_poison
+        self.seeds = random.Random(f"{os.environ.get('VPPACC_EMU_SEED', '0')}:{index}")
+
+    def properties(self) -> Properties:
+        return dataclasses.replace(super().properties(), model="software emulation")
+
+    def create_stream(self) -> Stream:
+        return _EmuStream(self)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        assert isinstance(stream, _EmuStream)
+        stream.enqueue(partial(ctypes.memmove, target, source, nbytes))
+
+    def compile(self, source: str, name: str, options: Sequence[str]) -> Launcher:
+        run = super().compile(source, name, options)
+
+        def launch(grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_mem: int) -> None:
+            if stream := current_stream():
+                stream.synchronize()
+            run(grid, block, args, shared_mem)
+
+        return launch

@@ -1,0 +1,1 @@
+"""Devices as users see them, and the memory that they hand out."""

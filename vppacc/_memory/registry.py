@@ -1,0 +1,98 @@
+"""Turning what a user writes, such as "cuda:1", into the process's one object for that device."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from vppacc._backends import discovery
+from vppacc._errors import DeviceError
+from vppacc._memory.device import Device
+
+DeviceSpec: TypeAlias = str | Device | Iterable[str | Device] | None
+
+_ALL_GPUS = "cuda:all"
+_open: dict[tuple[str, int], Device] = {}
+_lock = threading.Lock()
+
+
+def _forget_devices() -> None:
+    """A forked child starts afresh: another thread may have been inside a cache."""
+    global _lock
+    _lock = threading.Lock()
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_forget_devices)
+
+
+def _device(kind: str, index: int) -> Device:
+    with _lock:
+        if (kind, index) not in _open:
+            _open[kind, index] = Device(discovery.open_backend(kind, index))
+        return _open[kind, index]
+
+
+@functools.cache
+def _automatic() -> str:
+    try:
+        if discovery.gpu_is_plausible() and discovery.gpu_count():
+            return get_device("cuda").name
+    except DeviceError as error:
+        if discovery.has_nvidia_driver():
+            warnings.warn(f"vppacc runs on the CPU: {error}", RuntimeWarning, stacklevel=2)
+    return "cpu"
+
+
+def get_device(spec: str | Device | None = None) -> Device:
+    """Open `"auto"`, `"cpu"`, `"emu"`, `"emu:N"`, `"cuda"` or `"cuda:N"`.
+
+    `None` is the first device that `VPPACC_DEVICE` names, else `"auto"`: the first GPU, or the CPU.
+    """
+    if isinstance(spec, Device):
+        return spec
+    if spec is None:
+        return get_devices(None)[0]
+    if not isinstance(spec, str):
+        raise TypeError(f"A device is a name or a Device, not {type(spec).__name__}.")
+    if spec == "auto":
+        return get_device(_automatic())
+    if spec == "cpu":
+        return _device("cpu", 0)
+    if match := re.fullmatch(r"(cuda|emu)(?::([0-9]+))?", spec):
+        return _device(match[1], int(match[2] or 0))
+    raise ValueError(f"There is no device {spec!r}. Use auto, cpu, emu, emu:N, cuda or cuda:N.")
+
+
+def get_devices(spec: DeviceSpec = None) -> list[Device]:
+    """Open one device or several: a list, names joined by commas, or `"cuda:all"` for every GPU."""
+    if spec is None:
+        spec = os.environ.get("VPPACC_DEVICE") or "auto"
+    if isinstance(spec, str):
+        spec = [name.strip() for name in spec.split(",")]
+    found: list[Device] = []
+    for item in spec if isinstance(spec, Iterable) else [spec]:
+        if item == _ALL_GPUS:
+            # With no GPU, opening the first one gives the reason.
+            found += [_device("cuda", index) for index in range(discovery.gpu_count() or 1)]
+        else:
+            found.append(get_device(item))
+    if not found:
+        raise ValueError("The list of devices is empty. Name at least one.")
+    if len(set(found)) < len(found):
+        raise ValueError("A device is listed twice. List it once, and raise ncu for more jobs.")
+    return found
+
+
+def devices() -> list[Device]:
+    """The usable GPUs, then `cpu` and `emu`. `get_device("cuda")` says why a GPU is missing."""
+    try:
+        gpus = get_devices(_ALL_GPUS)
+    except DeviceError:
+        gpus = []
+    return [*gpus, get_device("cpu"), get_device("emu")]

@@ -1,0 +1,1 @@
+"""The pipeline: accelerators, their runs and iterations, and the threads that move them along."""

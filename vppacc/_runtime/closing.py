@@ -1,0 +1,32 @@
+"""Closing an accelerator, with or without an exception on its way out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from vppacc._runtime import joining
+from vppacc._runtime.core import Core
+
+
+def cancel_all(core: Core, cause: BaseException) -> None:
+    """End everything early. The run's own failure, if it is another, becomes a note on `cause`."""
+    core.calls.cancel()
+    if run := core.current_run():
+        run.abort()
+        failure = joining.join(run, None)
+        if failure is not None and failure is not cause:
+            cause.add_note(f"The run of {core.name} had failed too, with {failure!r}.")
+
+
+def close(core: Core, join: Callable[[], None]) -> None:
+    if core.closed or core.is_inherited():
+        return
+    try:
+        join()
+        core.calls.wait_until_idle()
+    except BaseException as error:
+        cancel_all(core, error)
+        core.calls.wait_until_idle()
+        raise
+    finally:
+        core.release()

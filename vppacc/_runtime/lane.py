@@ -1,0 +1,149 @@
+"""One accelerator's share of one device: its copy streams and its compute units."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from vppacc._memory.device import Device
+from vppacc._runtime.futures import Future
+from vppacc._runtime.results import Results
+from vppacc._runtime.scope import here
+from vppacc._runtime.stats import Recorder
+from vppacc._runtime.transfer import Arrival
+from vppacc._runtime.workers import start_thread
+
+_NOT_SET_UP: Any = object()
+
+
+class Program(Protocol):
+    """What users write."""
+
+    def kernel(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def setup(self) -> Any: ...
+
+
+class Job(ABC):
+    """One call of the kernel, with arguments that are on the device or on their way."""
+
+    __slots__ = ("args", "arrivals", "future", "index", "kwargs", "program", "recorder")
+
+    program: Program
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    arrivals: Sequence[Arrival]
+    future: Future[Any]
+    recorder: Recorder
+    index: int
+
+    @abstractmethod
+    def begin(self) -> bool:
+        """Whether the job is still wanted. If not, it has ended."""
+
+    @abstractmethod
+    def end(self, result: Any, error: BaseException | None) -> None:
+        """Called once the device has finished with it."""
+
+
+class ComputeUnit:
+    """A thread and a stream. Units take jobs from one queue, so a slow job delays no other."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self.stream = lane.backend.create_stream()
+        self.state = _NOT_SET_UP
+
+    def serve(self) -> None:
+        here.unit = self
+        here.works_for = self.lane.core
+        while job := self.lane.jobs.get():
+            self._run(job)
+            del job  # it holds the accelerator, which must be free to go while this waits
+
+    def settled_state(self, program: Program) -> Any:
+        """The state of an idle unit, which is set up now if it never had a job."""
+        if self.state is _NOT_SET_UP:
+            outer, here.unit = here.unit, self
+            try:
+                with self.stream:
+                    self._set_up(program)
+            finally:
+                here.unit = outer
+        return self.state
+
+    def _set_up(self, program: Program) -> None:
+        self.state = None
+        try:
+            self.state = program.setup()
+        except BaseException:
+            self.state = _NOT_SET_UP
+            raise
+        finally:
+            self.stream.synchronize()
+
+    def _run(self, job: Job) -> None:
+        try:
+            for arrival in job.arrivals:
+                arrival.precede(self.stream)
+            if not job.begin():
+                return
+            result = self._call_kernel(job)
+        except BaseException as error:
+            job.end(None, error)
+        else:
+            job.end(result, None)
+
+    def _call_kernel(self, job: Job) -> Any:
+        stream = self.stream
+        results = None
+        with stream:
+            if self.state is _NOT_SET_UP:
+                self._set_up(job.program)
+            start = stream.record()
+            try:
+                result = job.program.kernel(*job.args, **job.kwargs)
+                end = stream.record()
+                if result is not None:
+                    results = Results(self.lane.device, stream, job.recorder, job.index, result)
+            except BaseException:
+                stream.synchronize()  # what it queued still uses the buffers
+                raise
+            end.synchronize()
+        job.recorder.kernel.add(start.time(), end.time(), job.index)
+        del result
+        return results.collect() if results else None
+
+
+class Lane:
+    def __init__(self, device: Device, ncu: int, core: object) -> None:
+        self.device = device
+        self.backend = device._backend
+        self.unified = self.backend.unified
+        self.host_cache = device._host_cache
+        self.device_cache = device._device_cache
+        self.core = core
+        self.upload = self.backend.create_stream()
+        self.download = self.backend.create_stream()
+        self.units = [ComputeUnit(self) for _ in range(ncu)]
+        self.jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self.threads: list[threading.Thread] = []
+        # Under the core's lock:
+        self.busy = 0
+        """Iterations and calls that have yet to finish computing here."""
+        self.charged = 0
+        """Bytes that count against the memory limit, `resident` among them."""
+        self.resident = 0
+
+    def start(self) -> None:
+        for number in range(len(self.threads), len(self.units)):
+            name = f"{self.device.name}-unit-{number}"
+            self.threads.append(start_thread(name, self.units[number].serve))
+
+    def stop(self) -> None:
+        """Let the units end. Takes no lock, because the garbage collector may call it."""
+        for _ in self.threads:
+            self.jobs.put(None)

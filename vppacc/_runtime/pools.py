@@ -1,0 +1,89 @@
+"""Buffer pools. A pool only describes buffers; their memory comes from the devices' caches."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+
+class Direction(enum.Enum):
+    """Which way a pool's buffers cross the link."""
+
+    input = "input"
+    output = "output"
+    bidirectional = "bidirectional"
+    remote = "remote"
+
+
+class FileMode(enum.Enum):
+    """Whether a file's bytes go through host memory, or straight between storage and device."""
+
+    h2c = "h2c"
+    p2p = "p2p"
+
+
+def whole_number(value: SupportsIndex, name: str, least: int = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """A dtype whose items are nothing but their bytes."""
+    found = np.dtype(dtype)
+    if found.hasobject or found.shape or not found.itemsize:
+        raise TypeError(f"A buffer cannot hold {found}. Use a numeric or fixed-size record dtype.")
+    return found
+
+
+class BufferPool:
+    """A kind of buffer, made by `create_bufpool`. It may serve several accelerators and runs."""
+
+    def __init__(
+        self, direction: Direction, file_mode: FileMode | None, dtype: DTypeLike, capacity: int
+    ) -> None:
+        if not isinstance(direction, Direction):
+            raise TypeError(
+                f"{direction!r} is no direction. "
+                "Use vpp.input, vpp.output, vpp.bidirectional or vpp.remote."
+            )
+        if file_mode is not None and not isinstance(file_mode, FileMode):
+            raise TypeError(
+                f"{file_mode!r} is no file mode. Use vpp.h2c or vpp.p2p; dtype goes by keyword."
+            )
+        self._direction = direction
+        self._file_mode = file_mode
+        self._dtype = plain_dtype(dtype)
+        self._capacity = whole_number(capacity, "capacity")
+        self._uploads = direction in (Direction.input, Direction.bidirectional)
+        self._downloads = direction in (Direction.output, Direction.bidirectional)
+        self._has_host_side = direction is not Direction.remote and file_mode is not FileMode.p2p
+        self._room = 0  # the size class of the largest buffer so far
+
+    def __repr__(self) -> str:
+        mode = f" {self._file_mode.name}" if self._file_mode else ""
+        return f"<{self._direction.name}{mode} pool of {self._dtype}>"
+
+    @property
+    def direction(self) -> Direction:
+        return self._direction
+
+    @property
+    def file_mode(self) -> FileMode | None:
+        return self._file_mode
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
