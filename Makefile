@@ -1,0 +1,49 @@
+# Each target but gpu-check sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# CuPy's wheel must match the driver. Without a GPU, the tests run one over a stand-in.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
+
+# The name reaches the demo through the environment, so that no shell reads it.
+unexport FILE
+export DEMO_FILE := $(value FILE)
+
+.PHONY: demo test lint bench soak mutants gpu-check
+
+demo: $(VENV)/.user
+	$(BIN)/python examples/demo.py $${DEMO_FILE:+"$$DEMO_FILE"}
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m tests.benchmarks $(NAMES)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m tests.soak
+
+mutants: $(VENV)/.dev
+	$(BIN)/python -m tests.mutants
+
+gpu-check:
+	$(PYTHON) -m tests.gpu_check gpu-report.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.user: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.$(if $(GPU_EXTRA),[$(GPU_EXTRA)])'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev,$(or $(GPU_EXTRA),stand-in)]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Ratios to peers, interleaved in one run. Run them with `python -m tests.benchmarks`."""
