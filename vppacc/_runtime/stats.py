@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
@@ -31,6 +32,8 @@ class Stats:
     system_allocations: int
     peak_bytes: int
     stages: Mapping[str, StageStats]
+    routes: Mapping[str, int]
+    """The bytes of files that went by each route that ran: "gds", "direct" or "plain"."""
 
     @property
     def bytes_to_device(self) -> int:
@@ -64,6 +67,9 @@ class Stats:
             if stage.bytes and stage.seconds:
                 line += f"{stage.bytes / 1e6:>12,.1f}{stage.bytes / stage.seconds / 1e9:>9.2f}"
             lines.append(line)
+        if self.routes:
+            routes = (f"{route} {nbytes / 1e6:,.1f} MB" for route, nbytes in self.routes.items())
+            lines.append(f"file routes: {', '.join(routes)}")
         lines.append(f"slowest stage: {self.bottleneck or 'none'}")
         return "\n".join(lines)
 
@@ -110,6 +116,13 @@ class Recorder:
         self.iterations = self.system_allocations = self.peak_bytes = 0
         self.start = perf_counter()
         self.end: float | None = None
+        self._routes: Counter[str] = Counter()
+        self._routes_lock = threading.Lock()
+
+    def add_route(self, route: str, nbytes: int) -> None:
+        """Count bytes that were read or written by `route`: "gds", "direct" or "plain"."""
+        with self._routes_lock:
+            self._routes[route] += nbytes
 
     def snapshot(self) -> Stats:
         elapsed = (self.end or perf_counter()) - self.start
@@ -117,6 +130,8 @@ class Recorder:
             meter.stage: meter.snapshot(elapsed, self._units if meter is self.kernel else None)
             for meter in self._meters
         }
+        with self._routes_lock:
+            routes = dict(+self._routes)
         return Stats(
             seconds=elapsed,
             iterations=self.iterations,
@@ -124,4 +139,5 @@ class Recorder:
             system_allocations=self.system_allocations,
             peak_bytes=self.peak_bytes,
             stages=stages,
+            routes=routes,
         )
