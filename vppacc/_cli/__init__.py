@@ -1,0 +1,104 @@
+"""The `vppacc` command: choosing a sub-command, and ending well whatever becomes of it.
+
+A sub-command's module has `add_arguments(parser, command)` and `run(args)`, which returns the
+exit status. Only the chosen one is imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+import vppacc as vpp
+from vppacc._cli import messages
+from vppacc._cli.options import Parser
+
+# Each command's module, and its line in the help.
+_COMMANDS = {
+    "filter": ("filter", "drop one value from files of numbers"),
+    "devices": ("devices", "list the devices, and say why a GPU is not usable"),
+}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Stopped(KeyboardInterrupt):
+    """Any request to stop unwinds as Ctrl-C does."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        with _unwinding_on_signals(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: messages.complain(str(message))
+            status = _run(sys.argv[1:] if argv is None else argv)
+            if sys.stdout:
+                sys.stdout.flush()
+            return status
+    except _Stopped as stopped:
+        # Dying of the signal, unlike any exit status, also stops the shell loop around us.
+        signal.signal(stopped.number, signal.SIG_DFL)
+        signal.raise_signal(stopped.number)
+        return 128 + stopped.number
+    except BrokenPipeError:
+        _discard_unwritten_output()
+        return 128 + signal.SIGPIPE
+    except (OSError, ValueError, MemoryError, vpp.Error) as error:
+        _discard_unwritten_output()
+        messages.report(error)
+        return 1
+
+
+def _run(argv: Sequence[str]) -> int:
+    command = argv[0] if argv and argv[0] in _COMMANDS else _choose_command(argv)
+    module_name, summary = _COMMANDS[command]
+    module = importlib.import_module(f"{__name__}.{module_name}")
+    parser = Parser(prog=f"vppacc {command}", description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.set_defaults(command=command, trace=None)
+    module.add_arguments(parser, command)
+    args = parser.parse_args(argv[1:])
+    with contextlib.nullcontext() if args.trace is None else vpp.trace(args.trace):
+        status: int = module.run(args)
+    return status
+
+
+def _choose_command(argv: Sequence[str]) -> str:
+    """The slow way, which gives the help, the version or a complaint."""
+    from importlib.metadata import version  # takes longer than a small job
+
+    parser = Parser(prog="vppacc", description=vpp.__doc__)
+    parser.add_argument("--version", action="version", version=f"vppacc {version('vppacc')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return str(parser.parse_args(argv[:1]).command)
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    def stop(number: int, frame: object) -> None:
+        raise _Stopped(number)
+
+    # One that is ignored, as under nohup, stays so.
+    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, stop) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _discard_unwritten_output() -> None:
+    """Or Python would try again at exit, and print its own complaint."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

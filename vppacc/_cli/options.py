@@ -1,0 +1,100 @@
+"""The arguments that several commands share, and what they come to."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import errno
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any, BinaryIO, NoReturn
+
+import vppacc as vpp
+from vppacc._cli import messages
+from vppacc.filters._output import File, status_of
+
+# Importing CuPy, making a context and pinning memory take a second or two.
+_REPAYS_A_GPU = 2 << 30
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would stand in the way of tomorrow's option.
+        super().__init__(allow_abbrev=False, **options)
+        # argparse itself takes -1e9 and -inf for options.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
+
+    def error(self, message: str) -> NoReturn:
+        messages.complain(f"{message} (see {self.prog} --help)")
+        sys.exit(2)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        metavar="NAME",
+        help="auto, cpu, emu, cuda, cuda:N or cuda:all, or several joined by commas "
+        "(default: $VPPACC_DEVICE, else auto)",
+    )
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    """The options of a command that turns files into files."""
+    parser.add_argument("-f", "--force", action="store_true", help="replace an existing output")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
+    add_device(parser)
+    parser.add_argument(
+        "--mode",
+        type=_file_mode,
+        default=vpp.h2c,
+        metavar="h2c|p2p",
+        help="move files through host memory (the default), or straight to and from the device",
+    )
+    parser.add_argument("--stats", action="store_true", help="print the time that each stage took")
+    parser.add_argument("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
+
+
+def _file_mode(name: str) -> vpp.FileMode:
+    try:
+        return vpp.FileMode[name]
+    except KeyError:
+        raise argparse.ArgumentTypeError(f"{name!r} is neither h2c nor p2p") from None
+
+
+def choose_device(device: str | None, inputs: Iterable[File]) -> str | None:
+    """The user's choice; failing that, the CPU unless the job is known to repay starting a GPU."""
+    if device is not None or os.environ.get("VPPACC_DEVICE"):
+        return device
+    size = 0
+    for file in inputs:
+        with contextlib.suppress(OSError):  # whoever reads it reports that
+            size += status.st_size if (status := status_of(file)) else 0
+        if size >= _REPAYS_A_GPU:
+            return "auto"
+    return "cpu"
+
+
+def input_file(name: str) -> File:
+    """`-` is standard input."""
+    return _standard_stream(sys.stdin, "standard input", "rb") if name == "-" else name
+
+
+def output_file(name: str, force: bool) -> File:
+    """`-` is standard output, unless that is a terminal and the user does not insist."""
+    if name != "-":
+        return name
+    file = _standard_stream(sys.stdout, "standard output", "wb")
+    if file.isatty() and not force:
+        raise ValueError("standard output is a terminal. Redirect it, or pass -f to write to it")
+    return file
+
+
+def _standard_stream(stream: Any, name: str, mode: str) -> BinaryIO:
+    if stream is None:
+        raise OSError(errno.EBADF, "It is closed", name)
+    # Unbuffered, since a thread that is blocked on a buffered file aborts Python's exit.
+    file: Any = open(stream.fileno(), mode, buffering=0, closefd=False)  # noqa: SIM115
+    file.name = name
+    return file  # type: ignore[no-any-return]
