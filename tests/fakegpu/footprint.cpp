@@ -69,13 +69,13 @@ PLAIN_HOOKS(16)
 void __tsan_read_range(void* p, size_t size) { touch(READ, p, size); }
 void __tsan_write_range(void* p, size_t size) { touch(WRITE, p, size); }
 
-#define ATOMIC_HOOKS(bits, T)                                                                 \
-  T __tsan_atomic##bits##_load(T* p) {                                                        \
-    touch(READ, p, sizeof(T), sizeof(T));                                                     \
-    return __atomic_load_n(p, __ATOMIC_SEQ_CST);                                              \
-  }                                                                                           \
-  int __tsan_atomic##bits##_compare_exchange_strong(T* p, T* expected, T value) {             \
-    touch(WRITE, p, sizeof(T), sizeof(T));                                                    \
+#define ATOMIC_HOOKS(bits, T)                                                                      \
+  T __tsan_atomic##bits##_load(T* p) {                                                             \
+    touch(READ, p, sizeof(T), sizeof(T));                                                          \
+    return __atomic_load_n(p, __ATOMIC_SEQ_CST);                                                   \
+  }                                                                                                \
+  int __tsan_atomic##bits##_compare_exchange_strong(T* p, T* expected, T value) {                  \
+    touch(WRITE, p, sizeof(T), sizeof(T));                                                         \
     return __atomic_compare_exchange_n(p, expected, value, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST); \
   }
 ATOMIC_HOOKS(8, uint8_t)

@@ -4,6 +4,7 @@ extern __shared__ __align__(16) unsigned char bytes[];
 // Each block publishes its sum, and adds up what the blocks before it have published.
 __device__ void scan(const int* in, int* out, volatile int* published) {
   static __shared__ int before;
+  // Every extern __shared__ array starts at the same place
   extern __shared__ int sums[];
   int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
   sums[t] = in[i];
@@ -63,6 +64,6 @@ __global__ void block(int op, const int* in, int* out, int* scratch) {
       out[3 * t + 1] = !!__syncthreads_or(in[t] > 8);
       out[3 * t + 2] = !!__syncthreads_and(in[t] > 0);
       break;
-    case 5: scratch[b] = atomicAdd(out, 1); break;
+    case 5: scratch[i] = atomicAdd(out, 1); break;
   }
 }

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import vppacc as vpp
-from vppacc._errors import UsageError
 
 SOURCE = """
 struct Pair { short a; double b; };
@@ -115,7 +114,7 @@ def test_a_host_array_is_refused_on_a_gpu(bench):
 
 def test_a_gpu_array_is_refused_outside_a_job():
     cupy = pytest.importorskip("cupy")
-    with pytest.raises(UsageError, match="outside"):
+    with pytest.raises(vpp.UsageError, match="outside"):
         launch(np, source=cupy.empty(1, np.uint32))
 
 

@@ -11,7 +11,6 @@ import pytest
 
 import vppacc as vpp
 from tests.support import child_env
-from vppacc._errors import CompileError
 from vppacc._simt import build
 
 ANSWER = "__global__ void answer(int* out) { *out = ANSWER; }"
@@ -37,24 +36,24 @@ def cache(tmp_path, monkeypatch):
 
 def test_an_error_names_and_quotes_the_users_line(bench):
     source = "extern __shared__ int\nsums[];\n__global__ void broken(int* out) {\n*out = tpyo;\n}"
-    with pytest.raises(CompileError, match=r"(?s)broken\.cu[:(]4\b.*\*out = tpyo;"):
+    with pytest.raises(vpp.CompileError, match=r"(?s)broken\.cu[:(]4\b.*\*out = tpyo;"):
         vpp.Kernel(source, "broken").compile()
 
 
 def test_a_name_that_the_source_lacks(bench):
-    with pytest.raises(CompileError, match="question"):
+    with pytest.raises(vpp.CompileError, match="question"):
         vpp.Kernel(ANSWER, "question", options=["-DANSWER=1"]).compile()
 
 
 def test_a_function_that_is_only_declared():
-    with pytest.raises(CompileError, match="missing"):
+    with pytest.raises(vpp.CompileError, match="missing"):
         answer("__device__ int missing();" + ANSWER, ["-DANSWER=missing()"])
 
 
 def test_a_missing_compiler_shows_at_compile_and_not_before(monkeypatch):
     monkeypatch.setenv("CXX", "/no/such/compiler")
     kernel = vpp.Kernel(ANSWER, "answer")
-    with pytest.raises(CompileError, match="Install g"):
+    with pytest.raises(vpp.CompileError, match="Install g"):
         kernel.compile()
 
 
@@ -118,6 +117,15 @@ def test_a_cache_that_cannot_be_written_only_costs_time(cache):
     assert answer() == 42
 
 
+def test_a_user_without_a_home_leaves_the_working_folder_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("VPPACC_CACHE_DIR", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", str)
+    assert answer() == 42
+    assert not list(tmp_path.iterdir())
+
+
 SANITIZED = """
 import sys, numpy as np, vppacc as vpp
 kernel = vpp.Kernel('''__global__ void overrun(int* out, int place, int past) {
@@ -133,7 +141,7 @@ kernel = vpp.Kernel('''__global__ void overrun(int* out, int place, int past) {
 out = np.zeros(64, np.int32)
 try:
     kernel(3, 64, (out, 0, -1), 256)
-except vpp._errors.DeviceError:
+except vpp.DeviceError:
     kernel(3, 64, (out, 0, 0), 256)
 print(out[:4], flush=True)
 kernel(3, 64, (out, int(sys.argv[1]), 1), 256)

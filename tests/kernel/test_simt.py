@@ -12,7 +12,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import vppacc as vpp
-from vppacc._errors import DeviceError
 
 WARP, BLOCK, INTRINSICS = (
     vpp.Kernel(Path(__file__).with_name(f"{name}.cu").read_text(), name)
@@ -143,10 +142,15 @@ def test_intrinsics(bench, a, b, c, x):
     assert floats.tolist() == pytest.approx(exact, rel=1e-5)
 
 
-def test_blocks_run_in_index_order():
-    tickets = ints(24)
-    BLOCK((2, 3, 4), 1, (TICKET, None, ints(1), tickets))
-    assert tickets.tolist() == list(range(24))
+@pytest.mark.parametrize(("order", "step"), [("", 1), ("descending", -1)])
+def test_blocks_run_in_index_order_and_threads_in_the_order_asked_for(monkeypatch, order, step):
+    monkeypatch.setenv("VPPACC_THREAD_ORDER", order)
+    kernel = vpp.Kernel(BLOCK.source, BLOCK.name)
+    tickets, sums = ints((24, 70)), ints(140)
+    kernel((2, 3, 4), 70, (TICKET, None, ints(1), tickets))
+    assert tickets[:, ::step].ravel().tolist() == list(range(24 * 70))
+    kernel(2, 70, (SCAN, ints(140, 1), sums, ints(2, -1)), 280)
+    assert sums.tolist() == list(range(1, 141))
 
 
 def test_launches_on_several_threads_share_nothing_but_their_arguments():
@@ -188,7 +192,7 @@ FAULTY = vpp.Kernel(
     ],
 )
 def test_a_fault_ends_only_its_launch(op, message):
-    with pytest.raises(DeviceError, match=message):
+    with pytest.raises(vpp.DeviceError, match=message):
         FAULTY(2, 64, (op, ints(3)))
     flags = ints(3)
     FAULTY(2, 64, (-1, flags))
@@ -205,3 +209,15 @@ def test_python_runs_while_a_kernel_does():
     flags[1] = 1
     launch.join()
     assert flags[2] == 1
+
+
+def test_a_kernel_runs_on_its_jobs_device_on_several_units(device):
+    class Scan(vpp.VPP_ACC):
+        def kernel(self, x):
+            sums, published = self.xp.empty_like(x), self.xp.array(ints(4, -1))
+            BLOCK(4, 64, (SCAN, x, sums, published), shared_mem=256)
+            return sums
+
+    batches = np.random.default_rng(2).integers(0, 100, (8, 256), np.int32)
+    with Scan(device, ncu=3) as acc:
+        assert np.array_equal(list(acc.map(batches)), batches.cumsum(axis=1))

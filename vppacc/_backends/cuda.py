@@ -268,6 +268,10 @@ class CudaBackend(Backend):
             function = self.call(module.get_function, name)
         except cupy.cuda.compiler.CompileException as error:
             raise CompileError(f"kernel {name} does not compile:\n{error}") from None
+        except RuntimeError as error:  # how CuPy reports a library that it cannot load
+            raise CompileError(
+                f"NVRTC cannot be run: {error}. Install vppacc with its cuda12 or cuda13 extra."
+            ) from error
         codes = probed_codes(self.call(module.get_function, probe).name)
         signature = Signature(name, codes, cupy.ndarray, self.address)
         static_bytes = self.call(getattr, function, "shared_size_bytes")

@@ -23,6 +23,7 @@ _FLAGS = (
     "-fno-strict-aliasing",
     "-fno-math-errno",
     "-w",
+    "-Wno-narrowing",  # an error to GCC, and a warning to NVRTC
     # Some distributions turn on shadow stacks, which fibers would break.
     *(["-fcf-protection=none"] if os.uname().machine == "x86_64" else []),
 )
@@ -70,7 +71,8 @@ def _cache_folder() -> Path:
     if chosen := os.environ.get("VPPACC_CACHE_DIR"):
         return Path(chosen).absolute()
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(caches, "vppacc").absolute()
+    # A user without a home gets no cache, rather than code loaded from the working folder.
+    return Path(caches if os.path.isabs(caches) else os.devnull, "vppacc")
 
 
 def _recorded_headers(cache: Path, key: str) -> list[Path]:
@@ -119,4 +121,5 @@ def _sanitizer_flags() -> tuple[str, ...]:
             "VPPACC_SANITIZE asks for AddressSanitizer, which must be loaded before Python. Start "
             'Python with LD_PRELOAD="$(c++ -print-file-name=libasan.so)".'
         )
-    return (*flags, "-fno-omit-frame-pointer", "-DSIMT_ASAN")
+    # The check for use after return would map a second stack for every CUDA thread.
+    return (*flags, "-fno-omit-frame-pointer", "--param=asan-use-after-return=0", "-DSIMT_ASAN")

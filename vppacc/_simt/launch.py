@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from vppacc._simt.source import file_name, translate
 
 Dim3 = tuple[int, int, int]
 
-_HEADER = "=Q7I"  # `Launch` in runner.cpp
+_HEADER = "=Q7I?"  # `Launch` in runner.cpp
 _SCALAR_FORMATS = {
     "b": {1: "?"},
     "i": {1: "b", 2: "h", 4: "i", 8: "q"},
@@ -47,15 +48,17 @@ class HostKernel:
         formats = [_format(parameter) for parameter in self._signature.parameters]
         self._pack = struct.Struct(_HEADER + "".join(formats)).pack
         self.argument_sizes = [struct.calcsize(f"={code}") for code in formats]
+        self._descending = _threads_descend()
         self._launch = _runner()
 
     def __call__(self, grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_mem: int) -> None:
         values = self._signature.convert(args)
-        self._run(self._pack(self._entry, *grid, *block, shared_mem, *values))
+        self._run(self._pack(self._entry, *grid, *block, shared_mem, self._descending, *values))
 
     def run_packed(self, grid: Dim3, block: Dim3, arguments: bytes, shared_mem: int) -> None:
         """Launch with unchecked arguments that lie end to end."""
-        self._run(struct.pack(_HEADER, self._entry, *grid, *block, shared_mem) + arguments)
+        header = struct.pack(_HEADER, self._entry, *grid, *block, shared_mem, self._descending)
+        self._run(header + arguments)
 
     def _run(self, launch: bytes) -> None:
         if fault := self._launch(launch):
@@ -68,6 +71,13 @@ def _runner() -> Callable[[bytes], bytes | None]:
     launch = load_library({"runner.cpp": source}).simt_launch
     launch.restype = ctypes.c_char_p
     return launch
+
+
+def _threads_descend() -> bool:
+    order = os.environ.get("VPPACC_THREAD_ORDER") or "ascending"
+    if order not in ("ascending", "descending"):
+        raise ValueError(f"VPPACC_THREAD_ORDER is {order!r}. Set it to ascending or descending.")
+    return order == "descending"
 
 
 def _address_of(array: np.ndarray[Any, Any]) -> int:

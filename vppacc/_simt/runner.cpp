@@ -27,6 +27,7 @@ struct __attribute__((packed)) Launch {
   Entry entry;
   uint3 grid, block;
   unsigned shared_bytes;
+  bool descending;
 };
 
 // Address space, committed only where it is touched.
@@ -75,7 +76,9 @@ class Runner : Block {
  private:
   bool configure(const Launch& launch) {
     uint3 wanted = launch.block;
-    if (memcmp(&wanted, &size, sizeof size) && !lay_out_threads(wanted)) return false;
+    bool as_before = !memcmp(&wanted, &size, sizeof size) &&
+                     launch.descending == warps_[0].descending;
+    if (!as_before && !lay_out_threads(wanted, launch.descending)) return false;
     grid_size = launch.grid;
     entry = launch.entry;
     arguments = reinterpret_cast<const char*>(&launch + 1);
@@ -90,10 +93,11 @@ class Runner : Block {
     __asan_poison_memory_region(shared_, sizeof shared_);
     __asan_unpoison_memory_region(shared_, launch.shared_bytes);
 #endif
+    memset(shared_, UNDEFINED & 0xFF, launch.shared_bytes);
     return true;
   }
 
-  bool lay_out_threads(uint3 wanted) {
+  bool lay_out_threads(uint3 wanted, bool descending) {
     thread_count_ = wanted.x * wanted.y * wanted.z;
     warp_count_ = (thread_count_ + WARP_SIZE - 1) / WARP_SIZE;
     char* top = stacks_.reserve(thread_count_ * STACK_BYTES);
@@ -103,8 +107,10 @@ class Runner : Block {
       Thread& thread = threads_[t];
       thread.index = {t % size.x, t / size.x % size.y, t / size.x / size.y};
       thread.lane = t % WARP_SIZE;
-      thread.warp = &warps_[t / WARP_SIZE];
+      thread.warp = &warps_[descending ? warp_count_ - 1 - t / WARP_SIZE : t / WARP_SIZE];
       thread.warp->threads = &thread - thread.lane;
+      thread.warp->existing = ~0u >> (WARP_SIZE - 1 - thread.lane);
+      thread.warp->descending = descending;
       thread.block = this;
       // A little room at the top reads as a null return address, where backtraces end.
       thread.fresh_stack = {top - (t + 1) * STACK_BYTES, STACK_BYTES - 64};
@@ -114,9 +120,8 @@ class Runner : Block {
 
   void run_block() {
     for (unsigned w = 0; w < warp_count_; w++) {
-      unsigned lanes = thread_count_ - w * WARP_SIZE;
       Warp& warp = warps_[w];
-      warp.alive = warp.runnable = lanes < WARP_SIZE ? (1u << lanes) - 1 : ~0u;
+      warp.alive = warp.runnable = warp.existing;
       warp.at_collective = warp.at_barrier = 0;
     }
     votes_cast = turn_ = polls = 0;

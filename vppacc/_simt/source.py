@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 # Patterns are compiled only where they are needed: that takes as long as a cache hit does.
 _QUALIFIERS = r"(?:(?:const|volatile|__device__)\s+)*"
 _DYNAMIC_SHARED = (
+    r'//.*|/\*(?s:.*?)\*/|"(?:\\.|[^"\\\n])*"|'  # comments and strings, to be left alone
     rf"\b(?:extern\s+(?P<qualifiers>{_QUALIFIERS})__shared__|__shared__\s+extern)\b"
     r"(?P<type>[^;\[]*?)(?P<name>\w+)\s*\[\s*\](?P<rows>[^;]*);"
 )
@@ -74,6 +75,8 @@ def _is_toolkit(folder: str) -> bool:
 
 
 def _point_at_dynamic_shared(found: re.Match[str]) -> str:
+    if not found["name"]:
+        return found[0]
     item = (found["qualifiers"] or "") + found["type"]
     pointer = f"static thread_local {item} (*const {found['name']}){found['rows']}"
     lost_lines = found[0].count("\n") - pointer.count("\n")

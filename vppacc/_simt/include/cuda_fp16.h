@@ -1,4 +1,4 @@
-// Half precision. Arithmetic goes through float. On x86-64, _Float16 needs GCC 12.
+// Half precision. Arithmetic goes through float. On x86-64, _Float16 needs GCC 12 or Clang 15.
 #pragma once
 
 #if defined(__aarch64__)

@@ -40,6 +40,9 @@ struct alignas(64) Warp {
   Lanes runnable;
   Lanes at_collective;
   Lanes at_barrier;  // a lane that is alive and in none of these three sets has yielded
+
+  Lanes existing;
+  bool descending;  // the order in which lanes take their turns
   Thread* threads;
 };
 
@@ -58,6 +61,11 @@ struct Block {
 };
 
 SIMT_INLINE Thread* take_runnable(Warp& warp) {
+  if (__builtin_expect(warp.descending, 0)) {
+    unsigned lane = WARP_SIZE - 1 - __builtin_clz(warp.runnable);
+    warp.runnable ^= 1u << lane;
+    return warp.threads + lane;
+  }
   unsigned lane = __builtin_ctz(warp.runnable);
   warp.runnable &= warp.runnable - 1;
   return warp.threads + lane;

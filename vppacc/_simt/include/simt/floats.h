@@ -4,11 +4,11 @@
 #include "signature.h"
 #include "traits.h"
 
-#define SIMT_MATH(Result, name, parameters, arguments)                                     \
-  extern "C" Result(double) name parameters(double) noexcept;                              \
-  extern "C" Result(float) name##f parameters(float) noexcept;                             \
+#define SIMT_MATH(Result, name, parameters, arguments)                                       \
+  extern "C" Result(double) name parameters(double) noexcept;                                \
+  extern "C" Result(float) name##f parameters(float) noexcept;                               \
   template <class T> simt::If<simt::is_one_of<T, float>, Result(float)> name parameters(T) { \
-    return name##f arguments;                                                              \
+    return name##f arguments;                                                                \
   }
 #define SIMT_SAME(T) T
 #define SIMT_INT(T) int
@@ -77,11 +77,11 @@ template <class T> simt::If<simt::is_float<T>, T> abs(T x) { return fabs(x); }
 template <class T> simt::If<simt::is_one_of<T, long, long long>, T> abs(T x) { return llabs(x); }
 
 // As on a GPU, a NaN loses.
-#define SIMT_PICK(name, wins)                                                                  \
+#define SIMT_PICK(name, wins)                                                                   \
   template <class A, class B, class = simt::If<simt::is_number<A> && simt::is_number<B>, void>> \
-  SIMT_INLINE constexpr auto name(A left, B right) {                                           \
-    decltype(left + right) a = left, b = right;                                                \
-    return wins || b != b ? a : b;                                                             \
+  SIMT_INLINE constexpr auto name(A left, B right) {                                            \
+    decltype(left + right) a = left, b = right;                                                 \
+    return wins || b != b ? a : b;                                                              \
   }
 SIMT_PICK(min, a < b)
 SIMT_PICK(max, a > b)
@@ -97,8 +97,7 @@ SIMT_INLINE float fdividef(float x, float y) { return x / y; }
 SIMT_INLINE float __fdividef(float x, float y) { return x / y; }
 SIMT_INLINE float __saturatef(float x) { return min(max(x, 0.0f), 1.0f); }
 
-// glibc has taken these names, so they cannot be functions. The macros spare its declarations,
-// which resolve to the function that they name.
+// Macros, because glibc's <math.h> declares functions of these names and does not export them.
 #define __expf expf
 #define __exp10f exp10f
 #define __logf logf
@@ -111,7 +110,7 @@ SIMT_INLINE float __saturatef(float x) { return min(max(x, 0.0f), 1.0f); }
 #define __sincosf sincosf
 
 // The volatile result keeps an operation from being fused with the next.
-#define SIMT_ROUNDED(name, parameters, result)                                             \
+#define SIMT_ROUNDED(name, parameters, result)                                                \
   SIMT_INLINE float __f##name##_rn parameters(float) { volatile float r = result; return r; } \
   SIMT_INLINE double __d##name##_rn parameters(double) { volatile double r = result; return r; }
 SIMT_ROUNDED(add, SIMT_XY, x + y)
@@ -123,11 +122,13 @@ SIMT_ROUNDED(sqrt, SIMT_X, sqrt(x))
 SIMT_INLINE float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
 SIMT_INLINE double __fma_rn(double x, double y, double z) { return fma(x, y, z); }
 
-#define SIMT_CONVERT(Float, name, Integer)                                                     \
-  SIMT_INLINE Integer __##Float##2##name##_rn(Float x) { return simt::saturate<Integer>(rint(x)); } \
-  SIMT_INLINE Integer __##Float##2##name##_rz(Float x) { return simt::saturate<Integer>(x); }  \
-  SIMT_INLINE Integer __##Float##2##name##_ru(Float x) { return simt::saturate<Integer>(ceil(x)); } \
-  SIMT_INLINE Integer __##Float##2##name##_rd(Float x) { return simt::saturate<Integer>(floor(x)); } \
+#define SIMT_TO_INTEGER(name, Float, Integer, rounded) \
+  SIMT_INLINE Integer name(Float x) { return simt::saturate<Integer>(rounded); }
+#define SIMT_CONVERT(Float, name, Integer)                           \
+  SIMT_TO_INTEGER(__##Float##2##name##_rn, Float, Integer, rint(x))  \
+  SIMT_TO_INTEGER(__##Float##2##name##_rz, Float, Integer, x)        \
+  SIMT_TO_INTEGER(__##Float##2##name##_ru, Float, Integer, ceil(x))  \
+  SIMT_TO_INTEGER(__##Float##2##name##_rd, Float, Integer, floor(x)) \
   SIMT_INLINE Float __##name##2##Float##_rn(Integer x) { return x; }
 SIMT_CONVERT(float, int, int)
 SIMT_CONVERT(float, uint, unsigned)

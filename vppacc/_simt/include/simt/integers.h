@@ -83,15 +83,15 @@ SIMT_INLINE unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
 }
 
 // Four bytes or two half-words at once.
-#define SIMT_PACKED_AS(name, bits, result)                            \
-  SIMT_INLINE unsigned name(unsigned left, unsigned right) {          \
-    constexpr unsigned ones = (1u << bits) - 1;                       \
-    unsigned packed = 0;                                              \
-    for (int bit = 0; bit < 32; bit += bits) {                        \
-      unsigned a = left >> bit & ones, b = right >> bit & ones;       \
-      packed |= ((result) & ones) << bit;                             \
-    }                                                                 \
-    return packed;                                                    \
+#define SIMT_PACKED_AS(name, bits, result)                      \
+  SIMT_INLINE unsigned name(unsigned left, unsigned right) {    \
+    constexpr unsigned ones = (1u << bits) - 1;                 \
+    unsigned packed = 0;                                        \
+    for (int bit = 0; bit < 32; bit += bits) {                  \
+      unsigned a = left >> bit & ones, b = right >> bit & ones; \
+      packed |= ((result) & ones) << bit;                       \
+    }                                                           \
+    return packed;                                              \
   }
 #define SIMT_PACKED(name, result) \
   SIMT_PACKED_AS(name##4, 8, result) SIMT_PACKED_AS(name##2, 16, result)

@@ -24,9 +24,9 @@ struct DynamicShared {
 
 }  // namespace simt
 
-#define SIMT_ATOMIC_IN_SCOPE(name, result)                                   \
+#define SIMT_ATOMIC_IN_SCOPE(name, result)                                    \
   template <class T> SIMT_INLINE T name(T* address, simt::Exactly<T> value) { \
-    return simt::atomically(address, [=](T old) { return T(result); });      \
+    return simt::atomically(address, [=](T old) { return T(result); });       \
   }
 #define SIMT_ATOMIC(name, result)            \
   SIMT_ATOMIC_IN_SCOPE(name, result)         \

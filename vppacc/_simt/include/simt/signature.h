@@ -44,7 +44,8 @@ template <class T> struct Parameter<const volatile T*> : Passed<T, 1> {};
 template <class T> struct Parameter<T*> : Passed<T, 2> {};
 template <class T> struct Parameter<volatile T*> : Passed<T, 2> {};
 
-template <class... Args> __device__ Signature<Parameter<Args>::code...> signature_of(void (*)(Args...));
+template <class... Args>
+__device__ Signature<Parameter<Args>::code...> signature_of(void (*)(Args...));
 
 // Never launched: the mangled name of an instance spells the signature out.
 template <class T> __global__ void probe() {}
