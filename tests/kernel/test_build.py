@@ -156,7 +156,7 @@ def test_address_sanitizer_finds_a_planted_overrun_and_nothing_else(place, repor
     library = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(library):
         pytest.skip("needs libasan")
-    variables = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    variables = {"LD_PRELOAD": f"{library} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
     done = run_child(SANITIZED, str(place), VPPACC_SANITIZE="address", **variables)
     assert done.stdout == "[1 1 5 5]\n", done.stderr
     assert f"AddressSanitizer: {report}" in done.stderr

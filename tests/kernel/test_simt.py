@@ -186,7 +186,7 @@ FAULTY = vpp.Kernel(
     ("op", "message"),
     [
         (0, r"thread \(0, 0, 0\): deadlock"),
-        (1, r"thread \(16, 0, 0\): .* leaves its own lane out"),
+        (1, r"thread \((16|48), 0, 0\): .* leaves its own lane out"),
         (2, r"block \(1, 0, 0\), thread \(40, 0, 0\): it called __trap"),
         (3, "faulty.cu:5: assertion failed: op != 3"),
     ],

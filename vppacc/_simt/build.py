@@ -119,7 +119,7 @@ def _sanitizer_flags() -> tuple[str, ...]:
     if not hasattr(ctypes.CDLL(None), "__asan_init"):
         raise CompileError(
             "VPPACC_SANITIZE asks for AddressSanitizer, which must be loaded before Python. Start "
-            'Python with LD_PRELOAD="$(c++ -print-file-name=libasan.so)".'
+            'Python with LD_PRELOAD="$(c++ -print-file-name=libasan.so) libstdc++.so.6".'
         )
     # The check for use after return would map a second stack for every CUDA thread.
     return (*flags, "-fno-omit-frame-pointer", "--param=asan-use-after-return=0", "-DSIMT_ASAN")
