@@ -11,6 +11,7 @@ from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future
 from vppacc._runtime.pools import BufferPool, Direction, FileMode
 from vppacc._runtime.stats import StageStats, Stats
+from vppacc._trace.recording import trace
 
 input = Direction.input
 output = Direction.output
@@ -46,4 +47,5 @@ __all__ = [
     "output",
     "p2p",
     "remote",
+    "trace",
 ]

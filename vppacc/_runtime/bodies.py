@@ -12,10 +12,11 @@ import numpy as np
 from vppacc._errors import UsageError
 from vppacc._runtime import tying
 from vppacc._runtime.iteration import Iteration
+from vppacc._runtime.meters import Meter
 from vppacc._runtime.run import TICK_S, Run
 from vppacc._runtime.scope import Post, enclosing_posts, waiting_on_pipeline
-from vppacc._runtime.stats import Meter
 from vppacc._runtime.workers import start_thread
+from vppacc._trace.ranges import ranged
 
 NO_MORE_ITEMS = object()
 """From a send step: it did not call the body, so this was no iteration."""
@@ -43,6 +44,7 @@ def start(run: Run, stage: str, loop: Callable[[Post], None]) -> None:
     run.threads[stage] = start_thread(stage, main)
 
 
+@ranged(lambda post, iteration, *_: (post.stage, iteration.index))
 def _call(post: Post, iteration: Iteration, body: Callable[[], object], meter: Meter) -> Any:
     """Call a body for the iteration that the caller holds, or raise `_Stopped`."""
     post.waited = 0.0

@@ -17,11 +17,12 @@ from vppacc._memory.cache import size_class
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future
 from vppacc._runtime.lane import Job, Lane, Program
+from vppacc._runtime.meters import Recorder
 from vppacc._runtime.pools import plain_dtype
-from vppacc._runtime.stats import Recorder
 from vppacc._runtime.storage import Resident
 from vppacc._runtime.transfer import Arrival, Copy, Transfer, Written
 from vppacc._runtime.trees import map_leaves
+from vppacc._trace.records import listeners
 
 if TYPE_CHECKING:
     from vppacc._runtime.core import Core
@@ -185,6 +186,8 @@ class Calls:
                 self._placed.remove(call)
                 call.lane.busy -= 1
                 call.lane.charged -= call.nbytes
+                if listeners:
+                    self.core.pipeline.note_memory(call.lane)
         if self._waiting:
             self._dispatch()
 
@@ -231,6 +234,8 @@ class Calls:
         lane.charged += call.nbytes
         if lane.charged > call.recorder.peak_bytes:
             call.recorder.peak_bytes = lane.charged
+        if listeners:
+            self.core.pipeline.note_memory(lane)
 
 
 def windowed(

@@ -20,9 +20,10 @@ from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.calls import Calls
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Lane, Program
+from vppacc._runtime.meters import Recorder
+from vppacc._runtime.pipeline import describe
 from vppacc._runtime.pools import BufferPool, Direction
 from vppacc._runtime.run import Run, unjoined
-from vppacc._runtime.stats import Recorder
 from vppacc._runtime.storage import Resident
 from vppacc._runtime.transfer import Copy, Transfer
 
@@ -42,10 +43,11 @@ class Core:
         self.name = name
         self.lock = threading.RLock()
         self.lanes = [Lane(d, ncu or d._backend.default_ncu, self) for d in devices]
-        self._units = sum(len(lane.units) for lane in self.lanes)
-        self.depth = depth or 2 * self._units + _OTHER_STAGES
+        units = sum(len(lane.units) for lane in self.lanes)
+        self.depth = depth or 2 * units + _OTHER_STAGES
         self.memory_limit = memory_limit
-        self.recorder = Recorder(self._units)
+        self.pipeline = describe(name, self.lanes, self.depth, memory_limit)
+        self.recorder = Recorder(self.pipeline)
         self.recorder.end = self.recorder.start
         self.run: Run | None = None
         """The current run, or the last."""
@@ -100,7 +102,7 @@ class Core:
         return self.calls
 
     def new_recorder(self) -> Recorder:
-        self.recorder = Recorder(self._units)
+        self.recorder = Recorder(self.pipeline)
         self.recorder.peak_bytes = max(lane.charged for lane in self.lanes)
         return self.recorder
 

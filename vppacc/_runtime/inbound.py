@@ -14,6 +14,7 @@ from vppacc._backends.host import HostArray
 from vppacc._backends.interface import Stream
 from vppacc._runtime.storage import BYTE, Storage
 from vppacc._runtime.transfer import Copy, Transfer
+from vppacc._trace.ranges import ranged
 
 if TYPE_CHECKING:
     from vppacc._runtime.iteration import Iteration
@@ -139,6 +140,7 @@ class Load:
             run.readers.put(partial(self._read, batch))
             self._unfinished += 1
 
+    @ranged(lambda load, *_: ("read", load._iteration.index))
     def _read(self, batch: list[Step]) -> None:
         iteration = self._iteration
         try:

@@ -20,6 +20,7 @@ from vppacc._runtime.pools import BufferPool
 from vppacc._runtime.scope import here
 from vppacc._runtime.storage import Storage
 from vppacc._runtime.transfer import Transfer
+from vppacc._trace.records import listeners
 
 if TYPE_CHECKING:
     from vppacc._runtime.run import Run
@@ -78,6 +79,8 @@ class Iteration:
             lane.charged += nbytes
             if lane.charged > run.recorder.peak_bytes:
                 run.recorder.peak_bytes = lane.charged
+            if listeners:
+                run.core.pipeline.note_memory(lane)
 
     def lease(self, cache: Cache, nbytes: int, pool: BufferPool) -> Lease:
         """Memory for a buffer. If the system has none, the sender waits for earlier iterations."""

@@ -10,11 +10,12 @@ from typing import Any, Protocol
 
 from vppacc._memory.device import Device
 from vppacc._runtime.futures import Future
+from vppacc._runtime.meters import Recorder
 from vppacc._runtime.results import Results
 from vppacc._runtime.scope import here
-from vppacc._runtime.stats import Recorder
 from vppacc._runtime.transfer import Arrival
 from vppacc._runtime.workers import start_thread
+from vppacc._trace.ranges import ranged
 
 _NOT_SET_UP: Any = object()
 
@@ -97,6 +98,7 @@ class ComputeUnit:
         else:
             job.end(result, None)
 
+    @ranged(lambda _, job: ("kernel", job.index))
     def _call_kernel(self, job: Job) -> Any:
         stream = self.stream
         results = None
@@ -113,7 +115,7 @@ class ComputeUnit:
                 stream.synchronize()  # what it queued still uses the buffers
                 raise
             end.synchronize()
-        job.recorder.kernel.add(start.time(), end.time(), job.index)
+        job.recorder.kernel.add(start.time(), end.time(), job.index, 0, stream)
         del result
         return results.collect() if results else None
 

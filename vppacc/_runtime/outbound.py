@@ -12,6 +12,7 @@ from vppacc._runtime.futures import Future
 from vppacc._runtime.scope import Post
 from vppacc._runtime.storage import BYTE, Storage
 from vppacc._runtime.transfer import Copy, Transfer
+from vppacc._trace.ranges import ranged
 
 if TYPE_CHECKING:
     from vppacc._runtime.iteration import Iteration
@@ -187,6 +188,7 @@ class _Write(_Delivery):
     def _let_go(self) -> None:
         del self._data, self._file
 
+    @ranged(lambda write: ("write", write._iteration.index))
     def _deliver(self) -> bool:
         iteration = self._iteration
         run = iteration.run

@@ -9,7 +9,7 @@ import numpy as np
 from vppacc._backends.host import HostArray, host_view
 from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._memory.device import Device
-from vppacc._runtime.stats import Recorder
+from vppacc._runtime.meters import Recorder
 from vppacc._runtime.transfer import Copy, Transfer
 from vppacc._runtime.trees import map_leaves
 

@@ -16,6 +16,7 @@ from vppacc._runtime.lane import Lane, Program
 from vppacc._runtime.scope import Post, here, waiting_on_pipeline
 from vppacc._runtime.turnstile import Turnstile
 from vppacc._runtime.workers import Workers
+from vppacc._trace.records import listeners
 
 if TYPE_CHECKING:
     from vppacc._runtime.core import Core
@@ -96,6 +97,8 @@ class Run:
     def forget(self, iteration: Iteration) -> None:
         with self.lock:
             iteration.lane.charged -= iteration.charged
+            if listeners:
+                self.core.pipeline.note_memory(iteration.lane)
             self.live.remove(iteration)
             self.retired += 1
             if self.sender_waits:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from vppacc._backends.interface import Event, Stream
-from vppacc._runtime.stats import Meter
+from vppacc._runtime.meters import Meter
+from vppacc._trace.ranges import ranged
 
 
 class Copy(NamedTuple):
@@ -37,8 +38,9 @@ class Written:
 class Transfer:
     """Copies that are queued together on one stream."""
 
-    __slots__ = ("_end", "_index", "_unseen", "meter")
+    __slots__ = ("_end", "_index", "_stream", "_unseen", "meter")
 
+    @ranged(lambda _, stream, copies, meter, index, counted=True: (meter.stage, index))
     def __init__(
         self, stream: Stream, copies: Sequence[Copy], meter: Meter, index: int, counted: bool = True
     ) -> None:
@@ -55,6 +57,7 @@ class Transfer:
             raise
         self.meter = meter
         self._index = index
+        self._stream = stream
         self._unseen = [(start, nbytes if counted else 0, copies)]
 
     def precede(self, stream: Stream) -> None:
@@ -68,4 +71,4 @@ class Transfer:
             start, nbytes, _ = self._unseen.pop()
         except IndexError:  # another thread saw it first
             return
-        self.meter.add(start.time(), self._end.time(), self._index, nbytes)
+        self.meter.add(start.time(), self._end.time(), self._index, nbytes, self._stream)

@@ -1,0 +1,76 @@
+"""Starting a trace: for a block with `vpp.trace`, or for a process with `VPPACC_TRACE`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from vppacc._errors import UsageError
+
+_OWNER = "_VPPACC_TRACE_OWNER"
+"""Tells descendants, which inherit `VPPACC_TRACE`, whose file it names."""
+
+_started: dict[tuple[int, str], object] = {}
+
+
+@contextlib.contextmanager
+def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Record what this process's accelerators do during the block, as Chrome trace JSON.
+
+    The file is written as the block runs, and is complete however the block ends.
+    """
+    from vppacc._trace.writer import Writer  # keeps `import vppacc` quick
+
+    writer = Writer(os.fspath(path))
+    try:
+        yield
+    except BaseException as error:
+        try:
+            writer.close()
+        except OSError as trouble:
+            error.add_note(f"The trace is incomplete: {trouble}")
+        raise
+    writer.close()
+
+
+def follow_environment() -> None:
+    """Trace the rest of this process, if `VPPACC_TRACE` asks for that and it has not begun."""
+    if not (path := os.environ.get("VPPACC_TRACE")):
+        return
+    key, token = (os.getpid(), path), object()
+    if _started.setdefault(key, token) is not token:
+        return
+    try:
+        _trace_until_exit(path)
+    except OSError as error:
+        del _started[key]
+        error.add_note("VPPACC_TRACE names that file. Correct it, or unset it.")
+        raise
+
+
+def _trace_until_exit(path: str) -> None:
+    from multiprocessing.util import Finalize
+
+    from vppacc._trace.writer import Writer
+
+    stem, extension = os.path.splitext(path)
+    own_path = f"{stem}.{os.getpid()}{extension}"
+    try:
+        writer = Writer(path if _claim(path) else own_path)
+    except UsageError:  # a sibling has it, as under a launcher of ranks
+        writer = Writer(own_path)
+    Finalize(None, writer.close, exitpriority=0)  # forked workers leave without `atexit`
+
+
+def _claim(path: str) -> bool:
+    """Whether the path is this process's, rather than an ancestor's."""
+    pid, _, claimed = os.environ.get(_OWNER, "").partition(":")
+    if claimed == path:
+        return pid == str(os.getpid())
+    os.environ[_OWNER] = f"{os.getpid()}:{path}"
+    return True
+
+
+if os.environ.get("VPPACC_TRACE"):  # now, since children may make the first accelerator
+    _claim(os.environ["VPPACC_TRACE"])
