@@ -6,6 +6,7 @@ exit status. Only the chosen one is imported.
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import importlib
 import os
@@ -16,10 +17,13 @@ from collections.abc import Iterator, Sequence
 
 import vppacc as vpp
 from vppacc._cli import messages
-from vppacc._cli.options import Parser
+from vppacc._cli.options import Parser, input_file
+from vppacc.filters import atomic_output
 
 # Each command's module, and its line in the help.
 _COMMANDS = {
+    "compress": ("lz4", "compress files into standard LZ4 frames"),
+    "decompress": ("lz4", "decompress any LZ4 files"),
     "filter": ("filter", "drop one value from files of numbers"),
     "devices": ("devices", "list the devices, and say why a GPU is not usable"),
 }
@@ -60,12 +64,22 @@ def _run(argv: Sequence[str]) -> int:
     module_name, summary = _COMMANDS[command]
     module = importlib.import_module(f"{__name__}.{module_name}")
     parser = Parser(prog=f"vppacc {command}", description=f"{summary[0].upper()}{summary[1:]}.")
-    parser.set_defaults(command=command, trace=None)
+    parser.set_defaults(command=command, trace=None, files=(), output=None, force=False)
     module.add_arguments(parser, command)
     args = parser.parse_args(argv[1:])
-    with contextlib.nullcontext() if args.trace is None else vpp.trace(args.trace):
+    with contextlib.nullcontext() if args.trace is None else _trace(args):
         status: int = module.run(args)
     return status
+
+
+def _trace(args: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
+    """A trace is written in place, to outlive a failure, but it too must destroy nothing."""
+    if args.output and os.path.realpath(args.output) == os.path.realpath(args.trace):
+        raise ValueError(f"{args.output}: The trace and the output are one file. Name another")
+    if os.path.isfile(args.trace):
+        with atomic_output(args.trace, args.force, inputs=map(input_file, args.files)):
+            pass
+    return vpp.trace(args.trace)
 
 
 def _choose_command(argv: Sequence[str]) -> str:

@@ -1,0 +1,121 @@
+"""The accelerator that filters whole files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, SupportsFloat
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import vppacc as vpp
+from vppacc.filters._output import PATH_TYPES, File, atomic_output
+from vppacc.filters.file_filter._batches import Batcher
+from vppacc.filters.file_filter._compaction import compact
+from vppacc.filters.file_filter._rule import Rule, rule_for
+
+# A GPU's link wants long copies; a core wants its batches in the cache.
+_BATCH_SIZES = {"cuda": 16 << 20, "cpu": 2 << 20, "emu": 1 << 20}
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How many items were read, and how many of them were kept."""
+
+    read: int
+    kept: int
+
+
+class FileFilter(vpp.VPP_ACC):
+    """Filters any number of jobs, one after another.
+
+    `batch_size` is the most input bytes in an iteration. The other options are `VPP_ACC`'s.
+    """
+
+    def __init__(
+        self, device: Any = None, *, batch_size: int | None = None, **options: Any
+    ) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}. Pass a positive number of bytes.")
+        super().__init__(device, **options)
+        self._batch_size = batch_size or max(_BATCH_SIZES[each.kind] for each in self.devices)
+
+    def kernel(self, source: Any, target: Any, count: Any, rule: Rule) -> None:
+        compact(self, source, target, count, rule)
+
+    def filter(
+        self,
+        sources: File | Iterable[File],
+        target: File,
+        *,
+        dtype: DTypeLike = np.int32,
+        drop: SupportsFloat = 0,
+        mode: vpp.FileMode = vpp.h2c,
+        overwrite: bool = False,
+    ) -> Counts:
+        """Write the items of `sources` that are not `drop` to `target`, in order.
+
+        Each is a path or a binary file. A path `target` appears only when it is complete; an open
+        one is appended to. Dropping 0 drops -0.0 too, and dropping NaN drops every NaN.
+        """
+        rule = rule_for(dtype, drop)
+        files = _as_list(sources)
+        batches = Batcher(self, np.dtype(dtype), mode, self._batch_size).batches(files)
+        with atomic_output(target, overwrite, inputs=files) as output:
+            return self._run(batches, output, rule, mode)
+
+    def _run(
+        self, batches: Iterator[vpp.Buffer], output: BinaryIO, rule: Rule, mode: vpp.FileMode
+    ) -> Counts:
+        target_pool = self.create_bufpool(vpp.output, mode, dtype=rule.bits)
+        count_pool = self.create_bufpool(vpp.output, dtype=np.int64)
+        read = kept = 0
+
+        def send() -> bool:
+            nonlocal read
+            if (source := next(batches, None)) is None:
+                return False
+            read += len(source)
+            target = self.alloc_buf(target_pool, len(source))
+            count = self.alloc_buf(count_pool, 1)
+
+            def sync() -> None:
+                nonlocal kept
+                self.sync_output(count).result()
+                kept += int(count[0])
+                self.sync_output_to_file(target, output, count[0], append=True)
+
+            self.custom_sync_outputs(sync)
+            self.compute(source, target, count, rule)
+            return True
+
+        self.send_while(send)
+        self.receive_all()
+        self.join()
+        return Counts(read, kept)
+
+
+def _as_list(sources: Any) -> list[File]:
+    """A path and an open file are iterable too."""
+    single = isinstance(sources, PATH_TYPES) or hasattr(sources, "read")
+    files = [sources] if single else list(sources)
+    for file in files:
+        if not (isinstance(file, PATH_TYPES) or hasattr(file, "readinto")):
+            raise TypeError(f"A source is {file!r}. Pass a path, or a file opened with 'rb'.")
+    return files
+
+
+def filter_files(
+    sources: File | Iterable[File],
+    target: File,
+    *,
+    dtype: DTypeLike = np.int32,
+    drop: SupportsFloat = 0,
+    device: Any = None,
+    mode: vpp.FileMode = vpp.h2c,
+    overwrite: bool = False,
+) -> Counts:
+    """`FileFilter.filter`, on an accelerator of its own."""
+    with FileFilter(device) as acc:
+        return acc.filter(sources, target, dtype=dtype, drop=drop, mode=mode, overwrite=overwrite)

@@ -1,0 +1,101 @@
+"""Filtering one array on the job's device: launches the kernels in this folder."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import warnings
+from typing import Any, SupportsFloat
+
+import numpy as np
+
+import vppacc as vpp
+from vppacc.filters.file_filter._rule import Rule, rule_for
+
+_C_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
+# As in compact.cu.
+_THREADS = 256
+_VECTOR_BYTES = 16
+_TILE_BYTES = _THREADS * 8 * _VECTOR_BYTES
+
+_choosing = threading.Lock()  # or every compute unit would compile a kernel of its own
+
+
+def filter_array(
+    acc: vpp.VPP_ACC, source: Any, target: Any, drop: SupportsFloat = 0, *, count: Any = None
+) -> Any:
+    """Inside `acc.kernel`: pack the items of `source` that are not `drop` at the front of `target`.
+
+    Both are contiguous device arrays of one dtype, and `target` is at least as large; the rest of
+    it is left undefined. Returns how many were kept as a device array of one int64, which is
+    `count` if that is given. Nothing waits for the device until the caller asks, with `.item()`.
+    """
+    rule = rule_for(source.dtype, drop)
+    if target.dtype != source.dtype:
+        raise TypeError(
+            f"The source holds {source.dtype} and the target {target.dtype}. View both as one type."
+        )
+    if target.size < source.size:
+        raise ValueError(
+            f"The target has room for {target.size:,} items, and {source.size:,} may be kept. "
+            "Make it as large as the source."
+        )
+    if not (source.flags.c_contiguous and target.flags.c_contiguous):
+        raise ValueError("The source or the target is strided. Pass contiguous arrays.")
+    if acc.xp.may_share_memory(source, target):
+        raise ValueError("The source and the target overlap. Filter into another array.")
+    if count is None:
+        count = acc.xp.empty(1, np.int64)
+    elif count.dtype != np.int64 or count.size != 1:
+        raise TypeError(f"count is {count.size} of {count.dtype}. Pass an array of one int64.")
+    compact(acc, source.ravel().view(rule.bits), target.ravel().view(rule.bits), count, rule)
+    return count
+
+
+def compact(acc: vpp.VPP_ACC, source: Any, target: Any, count: Any, rule: Rule) -> None:
+    """`filter_array` without its checks, over flat arrays of `rule.bits`."""
+    arguments = source, source.size, target, count, rule.mask, rule.pattern, rule.payload
+    on_cpu = acc.device.kind == "cpu"
+    with _choosing:
+        kernel = (_cpu_kernel if on_cpu else _gpu_kernel)(instance_for(rule))
+    if kernel is None:
+        kept = source[rule.keeps(source)]
+        target[: kept.size] = kept
+        count[...] = kept.size
+    elif on_cpu:
+        kernel(1, 1, arguments)
+    else:
+        # Tiles start at the vector boundary before the source, wherever that is.
+        tiles = (source.nbytes + _VECTOR_BYTES - 1) // _TILE_BYTES + 1
+        kernel(tiles, _THREADS, (*arguments, acc.xp.zeros(1 + tiles, np.uint64)))
+
+
+def instance_for(rule: Rule) -> str:
+    return f"compact<{_C_TYPES[rule.bits.itemsize]}, {'true' if rule.payload else 'false'}>"
+
+
+def source_of(name: str) -> str:
+    text = ""
+    for part in ("rule.h", name):
+        with open(os.path.join(os.path.dirname(__file__), part), encoding="utf-8") as file:
+            text += file.read()
+    return text
+
+
+@functools.cache
+def _gpu_kernel(instance: str) -> vpp.Kernel:
+    return vpp.Kernel(source_of("compact.cu"), instance, options=["--std=c++17"])
+
+
+@functools.cache
+def _cpu_kernel(instance: str) -> vpp.Kernel | None:
+    kernel = vpp.Kernel(source_of("compact.cpp"), instance)
+    try:
+        kernel.compile()
+    except vpp.CompileError as error:
+        warnings.warn(
+            f"Filtering with NumPy, which is slower: {error}", RuntimeWarning, stacklevel=1
+        )
+        return None
+    return kernel
