@@ -1,0 +1,115 @@
+"""Properties of the kernels, which test_damage.py runs under AddressSanitizer.
+
+The codec is called outside a run, one block at a time, so that every array is an
+allocation of its exact size. `python -m tests.filters.lz4.fuzz 5000` tries more examples.
+"""
+
+import io
+import sys
+
+import numpy as np
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from tests.filters.lz4 import samples
+from vppacc.filters import lz4
+
+EMU = lz4.Compressor("emu")
+thorough = settings(
+    max_examples=int(sys.argv[1]) if sys.argv[1:] else 60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def skewed(data, skew):
+    """An array that starts `skew` bytes off alignment and ends where its allocation does."""
+    return np.frombuffer(bytes(skew) + data, np.uint8).copy()[skew:]
+
+
+def compress(data, skew):
+    target = skewed(bytes(lz4.compress_bound(len(data))), skew)
+    frame = io.BytesIO()
+    with lz4.FrameWriter(frame):
+        frame.write(target[: lz4.compress_blocks(EMU, skewed(data, skew), target)])
+    return frame.getvalue()
+
+
+def decompress(frame, skew=0):
+    """The frame's content, or `None` if it is refused."""
+    content = b""
+    try:
+        for blocks in lz4.FrameReader(io.BytesIO(frame), batch_size=1):
+            source = skewed(b"".join(blocks._layout.source), skew)
+            target = skewed(bytes(blocks.capacity), skew)
+            size = lz4.decompress_blocks(EMU, source, blocks, target)
+            blocks.verify(size, target)
+            content += target[:size].tobytes()
+    except lz4.FrameError:
+        return None
+    return content
+
+
+def plainly_decode(block):
+    """The block format in a few lines: the content, or `None` if it is not valid."""
+    stream, content = io.BytesIO(block), bytearray()
+
+    def length(code):
+        more = 255 if code == 15 else 0
+        while more == 255:
+            more = stream.read(1)[0]
+            code += more
+        return code
+
+    try:
+        while True:
+            token = stream.read(1)[0]
+            count = length(token >> 4)
+            content += (literals := stream.read(count))
+            if stream.tell() == len(block):
+                return bytes(content) if len(literals) == count and len(content) <= 65536 else None
+            offset = int.from_bytes(stream.read(2), "little")
+            if not 0 < offset <= len(content):
+                return None
+            for _ in range(length(token & 15) + 4):
+                content.append(content[-offset])
+    except IndexError:
+        return None
+
+
+def harmed(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        data[rng.integers(len(data))] = rng.choice([0, 15, 240, 255, rng.integers(256)])
+    return bytes(data[: rng.choice([len(data), len(data), rng.integers(len(data)) + 1])])
+
+
+@thorough
+@given(samples.repetitive(), st.integers(0, 3))
+@example(samples.noise(65536 + 1), 1)
+@example(samples.text(65536 + 12), 2)
+@example(bytes(65536), 3)
+def round_trip(data, skew):
+    frame = compress(data, skew)
+    assert frame == compress(data, 0)
+    assert decompress(frame, skew) == data
+
+
+@thorough
+@given(samples.repetitive(), st.integers(0, 2**32))
+def damage(data, seed):
+    rng = np.random.default_rng(seed)
+    data += samples.text(300, seed) * 2
+    frame = compress(data, 0)
+    for skew in range(4):
+        assert decompress(harmed(frame, rng), skew) in (None, data)
+    for _ in range(12):  # with no checksum in the way, the damage reaches the decoder
+        block = harmed(frame[11:-8], rng)
+        assert decompress(samples.frame_of(block)) == plainly_decode(block)
+
+
+round_trip()
+damage()
+print("both properties hold")

@@ -1,0 +1,147 @@
+"""Other programs read what every device writes, and every device reads what they write."""
+
+import io
+import os
+import pathlib
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+from tests.filters.lz4 import samples
+from tests.filters.lz4.samples import KIB, STORED, converted, header, mixed, tool, word
+from vppacc.filters import lz4
+
+DATA = mixed(400 * KIB)
+
+READERS = {
+    "tool": lambda frame: tool("-d", data=frame),
+    "python-lz4": lambda frame: pytest.importorskip("lz4.frame").decompress(frame),
+    "pyarrow": samples.pyarrow_decompress,
+}
+
+
+def flushed_often(data, **options):
+    """A frame whose blocks are all partly filled."""
+    frame = pytest.importorskip("lz4.frame")
+    writer = frame.LZ4FrameCompressor(auto_flush=True, block_size=7, **options)
+    start = writer.begin()
+    blocks = [writer.compress(data[i : i + 9001]) for i in range(0, len(data), 9001)]
+    return b"".join([start, *blocks, writer.flush()])
+
+
+def linked_by_pyarrow(data):
+    pytest.importorskip("lz4")
+    return samples.pyarrow_compress(data)
+
+
+def linked_by_tool(data):
+    pytest.importorskip("lz4")
+    return tool("-B4", "-BD", "-BX", data=data)
+
+
+WRITERS = {
+    "tool": lambda data: tool(data=data),
+    "tool, every check": lambda data: tool("-B4", "-BX", data=data),
+    "tool, no check": lambda data: tool("-B5", "--no-frame-crc", data=data),
+    "tool, high compression": lambda data: tool("-9", "-B6", data=data),
+    "tool, odd block size": lambda data: tool("-B1001", data=data),
+    "tool, linked": linked_by_tool,
+    "tool, legacy": lambda data: tool("-l", data=data),
+    "python-lz4": samples.python_lz4,
+    "python-lz4, independent": lambda data: samples.python_lz4(data, block_linked=False),
+    "partly filled": lambda data: flushed_often(data, block_linked=False),
+    "partly filled, linked": lambda data: flushed_often(data, content_checksum=True),
+    "pyarrow": linked_by_pyarrow,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_others_read_ours(compressor, reader):
+    edges = [*range(33), *range(64 * KIB - 13, 64 * KIB + 14)]
+    inputs = [DATA, *(b"a" * size for size in edges)]
+    frames = [converted(compressor, data) for data in inputs]
+    assert [READERS[reader](frame) for frame in frames] == inputs
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_we_read_theirs(decompressor, writer, tmp_path):
+    frame = WRITERS[writer](DATA)
+    assert converted(decompressor, frame) == DATA
+    (tmp_path / "in").write_bytes(frame)
+    decompressor.convert(tmp_path / "in", tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == DATA
+
+
+@pytest.mark.parametrize("padding", [0, 100 * KIB], ids=["stream", "file"])
+def test_frames_of_every_kind_follow_each_other(decompressor, padding, tmp_path):
+    one, two, three = samples.text(900), samples.text(70 * KIB, seed=1), b"three"
+    stored = header() + word(STORED) + word(STORED | 5) + three + word(0)
+    frames = [
+        samples.skippable(bytes(padding)),
+        tool("-l", data=one),
+        tool("-l", data=two),
+        tool(data=b""),
+        stored,
+        samples.skippable(b"", 15),
+        tool("-l", data=three),
+        samples.skippable(b"the end"),
+    ]
+    (tmp_path / "in").write_bytes(b"".join(frames))
+    decompressor.convert(tmp_path / "in", tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == one + two + three + three
+
+
+def test_a_file_of_skippable_frames_is_empty(decompressor):
+    assert converted(decompressor, samples.skippable(b"note")) == b""
+
+
+def test_frames_of_the_reference_implementation(decompressor, data):
+    paths = sorted((data / "lz4").glob("*.lz4"))
+    assert paths
+    for path in paths:
+        output = io.BytesIO()
+        decompressor.convert(path, output)
+        assert output.getvalue() == samples.pyarrow_decompress(path.read_bytes())
+
+
+@settings(max_examples=40)
+@given(data=samples.repetitive())
+def test_round_trip(compressor, decompressor, data):
+    frame = converted(compressor, data)
+    assert samples.pyarrow_decompress(frame) == data
+    assert converted(decompressor, frame) == data
+    assert converted(decompressor, samples.pyarrow_compress(data)) == data
+
+
+def test_the_kernel_writes_the_same_bytes_on_a_gpu_as_on_the_host(device):
+    if device != "cuda":
+        pytest.skip("compares cuda with emu")
+    with lz4.Compressor("cuda") as gpu, lz4.Compressor("emu") as emulated:
+        assert converted(gpu, DATA) == converted(emulated, DATA)
+
+
+def kernel_size(data):
+    with lz4.Compressor("emu") as acc:
+        return len(converted(acc, data))
+
+
+@pytest.mark.parametrize(
+    ("name", "tool_size"),
+    [("dickens", 6_448_219), ("mr", 5_652_707), ("nci", 6_236_189), ("xml", 1_354_125)],
+)
+def test_the_kernel_compresses_silesia_nearly_as_well_as_the_tool(data, name, tool_size):
+    with zipfile.ZipFile(data / "silesia" / f"{name}.zip") as archive:
+        assert kernel_size(archive.read(name)) <= 1.10 * tool_size
+
+
+@pytest.mark.parametrize("kind", ["source code", "machine code"])
+def test_the_kernel_compresses_code_nearly_as_well_as_the_tool(kind):
+    if kind == "source code":
+        paths = sorted(pathlib.Path(os.__file__).parent.glob("*.py"))
+    else:
+        paths = [pathlib.Path(np.random._generator.__file__), pathlib.Path(sys.executable)]
+    code = b"".join(path.read_bytes() for path in paths)[: 1024 * KIB]
+    assert kernel_size(code) <= 1.10 * len(tool("-1", "-B4", data=code))

@@ -1,0 +1,102 @@
+"""The accelerators that compress and decompress whole files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import vppacc as vpp
+from vppacc.filters._output import File
+from vppacc.filters.lz4._blocks import Blocks
+from vppacc.filters.lz4._codec import compress_blocks, compress_bound, decompress_blocks
+from vppacc.filters.lz4._conversion import Conversion, Outcome
+from vppacc.filters.lz4._converter import Batch, Converter, Pools
+from vppacc.filters.lz4._format import FRAME_OVERHEAD, SMALLEST_BLOCK_SIZE, FrameWriter
+from vppacc.filters.lz4._io import SMALL_FILE, extent, read_into, read_up_to
+from vppacc.filters.lz4._reader import FrameReader
+
+# The smallest that comes within 1% of the size that the lz4 tool's 4 MiB blocks give.
+_CPU_BLOCK_SIZE = 1 << 20
+
+
+class Compressor(Converter):
+    """Turns each file into one LZ4 frame of independent blocks with checksums."""
+
+    @property
+    def block_size(self) -> int:
+        """What a `FrameWriter` needs for the blocks of this accelerator's `kernel`."""
+        on_cpu = any(device.kind == "cpu" for device in self.devices)
+        return _CPU_BLOCK_SIZE if on_cpu else SMALLEST_BLOCK_SIZE
+
+    def kernel(self, source: Any, target: Any) -> int:
+        return compress_blocks(self, source, target, self.block_size)
+
+    def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
+        conversion.endings.enter_context(FrameWriter(conversion.output, self.block_size))
+        conversion.bytes_written += FRAME_OVERHEAD
+        offsets = extent(conversion.input)
+        last = False
+        while not last:
+            if offsets:
+                part, offsets = offsets[: self._batch_size], offsets[self._batch_size :]
+                source = self.file_buf(pools.file, conversion.input, len(part), part.start)
+                last = not offsets
+            else:
+                source = self._read_stream(pools.host, conversion.input)
+                last = len(source) < self._batch_size
+            yield Batch(source, compress_bound(len(source)), len(source), last)
+
+    def _read_stream(self, pool: vpp.BufferPool, stream: BinaryIO) -> vpp.Buffer:
+        # A buffer is uploaded whole, so a small file must not get one of a batch's size.
+        probe = min(SMALL_FILE + 1, self._batch_size)
+        head = read_up_to(stream, probe)
+        buffer = self.alloc_buf(pool, self._batch_size if len(head) == probe else len(head))
+        memory = buffer.host.data
+        memory[: len(head)] = head
+        filled: vpp.Buffer = buffer[: len(head) + read_into(stream, memory[len(head) :])]
+        return filled
+
+
+class Decompressor(Converter):
+    """Turns any LZ4 file into its content."""
+
+    def kernel(self, source: Any, blocks: Blocks, target: Any) -> int:
+        return decompress_blocks(self, source, blocks, target)
+
+    def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
+        reader = FrameReader(conversion.input, self._batch_size)
+        done = reader.position
+        blocks: Blocks | None = next(reader)
+        while blocks:
+            bytes_read = reader.position - done
+            done += bytes_read
+            following = next(reader, None)
+            source = blocks.load(self, pools.host if blocks.on_host else pools.file)
+            yield Batch(source, blocks.capacity, bytes_read, not following, blocks)
+            blocks = following
+
+
+def compress_file(
+    source: File,
+    target: File,
+    *,
+    device: Any = None,
+    mode: vpp.FileMode = vpp.h2c,
+    overwrite: bool = False,
+) -> Outcome:
+    """`Compressor.convert`, on an accelerator of its own."""
+    with Compressor(device) as acc:
+        return acc.convert(source, target, mode=mode, overwrite=overwrite)
+
+
+def decompress_file(
+    source: File,
+    target: File,
+    *,
+    device: Any = None,
+    mode: vpp.FileMode = vpp.h2c,
+    overwrite: bool = False,
+) -> Outcome:
+    """`Decompressor.convert`, on an accelerator of its own."""
+    with Decompressor(device) as acc:
+        return acc.convert(source, target, mode=mode, overwrite=overwrite)

@@ -1,0 +1,189 @@
+"""What the two accelerators share: many files through one pipeline, each failing alone."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any
+
+import vppacc as vpp
+from vppacc.filters._output import File
+from vppacc.filters.lz4._blocks import Blocks
+from vppacc.filters.lz4._conversion import Conversion, Outcome, Queue
+from vppacc.filters.lz4._format import FrameError
+from vppacc.filters.lz4._io import append, is_plain
+
+Progress = Callable[[int], object]
+
+# A GPU wants a thousand blocks at once; a core wants its batch in its cache.
+_BATCH_SIZES = {"cuda": 64 << 20, "cpu": 2 << 20, "emu": 1 << 20}
+# Or memory would grow with the number of cores and with the size of a file's blocks.
+_CPU_MEMORY_LIMIT = 128 << 20
+
+
+@dataclass(frozen=True)
+class Pools:
+    file: vpp.BufferPool
+    """For input that the runtime reads."""
+    host: vpp.BufferPool
+    """For input that has been read already."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One iteration's part of a file."""
+
+    source: vpp.Buffer
+    room: int
+    """For the kernel's output."""
+    bytes_read: int
+    last: bool
+    blocks: Blocks | None = None
+
+
+def _is_cpu(spec: Any) -> bool:
+    is_one_device = isinstance(spec, vpp.Device) or spec in (None, "auto", "cpu")
+    return is_one_device and vpp.get_device(spec).kind == "cpu"
+
+
+class Converter(vpp.VPP_ACC, ABC):
+    def __init__(
+        self, device: Any = None, *, batch_size: int | None = None, **options: Any
+    ) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}; pass a positive number of bytes")
+        if batch_size is None and _is_cpu(device):
+            options.setdefault("memory_limit", _CPU_MEMORY_LIMIT)
+        super().__init__(device, **options)
+        self._batch_size = batch_size or min(_BATCH_SIZES[each.kind] for each in self.devices)
+
+    def convert(
+        self,
+        source: File,
+        target: File,
+        *,
+        mode: vpp.FileMode = vpp.h2c,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> Outcome:
+        """Convert one file, or raise. Each is a path or a binary file.
+
+        A path `target` appears only when it is complete, with the mode and times of a path
+        `source`. `progress` is called with each further count of source bytes that are done.
+        """
+        pair = source, target
+        (outcome,) = self.convert_many([pair], mode=mode, overwrite=overwrite, progress=progress)
+        if outcome.error:
+            raise outcome.error
+        return outcome
+
+    def convert_many(
+        self,
+        pairs: Iterable[tuple[File, File]],
+        *,
+        mode: vpp.FileMode = vpp.h2c,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> Generator[Outcome, None, None]:
+        """`convert` each source to its target, overlapped, as the outcomes are taken, in order.
+
+        A file that cannot be read, decoded or written fails alone, with the error in its outcome.
+        """
+        queue = Queue(pairs, overwrite)
+        while queue.waiting:
+            yield from _Run(self, queue, mode, progress).outcomes()
+
+    @abstractmethod
+    def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
+        """Make each batch's buffer, in the send body of its iteration."""
+
+
+class _Run:
+    """Takes files from the queue until one fails, and then puts back those that came after it."""
+
+    def __init__(
+        self, acc: Converter, queue: Queue, mode: vpp.FileMode, progress: Progress | None
+    ) -> None:
+        self._acc = acc
+        self._queue = queue
+        self._progress = progress
+        self._inputs = Pools(acc.create_bufpool(vpp.input, mode), acc.create_bufpool(vpp.input))
+        self._file_output = acc.create_bufpool(vpp.output, mode)
+        self._host_output = acc.create_bufpool(vpp.output, vpp.h2c)
+
+    def outcomes(self) -> Iterator[Outcome]:
+        queue = self._queue
+        try:
+            # Opening a named pipe blocks; on this thread, Ctrl-C can interrupt that.
+            yield from self._pipeline(queue.start_next())
+        except (OSError, FrameError) as error:
+            if not queue.started:
+                raise
+            # Every iteration before the failed one has been received, so the oldest is to blame.
+            outcome = queue.started[0].outcome(error)
+            queue.give_up(error)
+            queue.waiting.popleft()
+            yield outcome
+        except BaseException as error:
+            queue.give_up(error)
+            raise
+
+    def _pipeline(self, first: Conversion) -> Iterator[Outcome]:
+        acc = self._acc
+        finished: list[Outcome] = []
+        steps = self._send_all(first)
+        acc.send_while(lambda: next(steps, False))
+        try:
+            while acc.receive_one_in_order(lambda: self._receive(finished)):
+                if finished:
+                    yield finished.pop()
+        except BaseException:
+            acc.cancel()
+            raise
+        finally:
+            acc.join()
+        if self._queue.started:
+            raise CancelledError("The accelerator was cancelled before the file was complete.")
+
+    def _send_all(self, conversion: Conversion) -> Iterator[bool]:
+        while True:
+            for batch in self._acc._batches(conversion, self._inputs):
+                self._send(conversion, batch)
+                yield True
+            if not self._queue.next_may_overlap(conversion):
+                return
+            conversion = self._queue.start_next()
+
+    def _send(self, conversion: Conversion, batch: Batch) -> None:
+        acc = self._acc
+        runtime_writes = is_plain(conversion.output)
+        to_host = not runtime_writes or bool(batch.blocks and batch.blocks.has_content_checksum)
+        pool = self._host_output if to_host else self._file_output
+        target = acc.alloc_buf(pool, batch.room)
+
+        def sync() -> None:
+            if to_host:
+                acc.sync_output(target, job.result())
+            if runtime_writes:
+                acc.sync_output_to_file(target, conversion.output, job.result(), append=True)
+
+        acc.custom_sync_outputs(sync)
+        job = acc.compute(batch.source, *([batch.blocks] if batch.blocks else []), target)
+        acc.set_handle((conversion, batch, job, to_host))
+
+    def _receive(self, finished: list[Outcome]) -> None:
+        conversion, batch, job, on_host = self._acc.get_handle()
+        size = job.result()
+        data = self._acc.get_buf(self._host_output)[:size] if on_host else None
+        if batch.blocks:
+            batch.blocks.verify(size, data)
+        if data is not None and not is_plain(conversion.output):
+            append(conversion.output, data.data)
+        conversion.bytes_read += batch.bytes_read
+        conversion.bytes_written += size
+        if self._progress:
+            self._progress(batch.bytes_read)
+        if batch.last:
+            finished.append(self._queue.finish_oldest())

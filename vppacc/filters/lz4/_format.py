@@ -1,0 +1,94 @@
+"""The LZ4 frame format's constants, and the writer of a frame's two ends."""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import BinaryIO, Self
+
+import vppacc as vpp
+from vppacc.filters.lz4._io import append
+
+MAGIC = 0x184D2204
+LEGACY_MAGIC = 0x184C2102
+SKIPPABLE_MAGICS = range(0x184D2A50, 0x184D2A60)
+
+# The first byte of a frame's descriptor.
+VERSION = 0x40
+INDEPENDENT = 0x20
+BLOCK_CHECKSUMS = 0x10
+CONTENT_SIZE = 0x08
+CONTENT_CHECKSUM = 0x04
+DICTIONARY = 0x01
+FIXED_FLAGS = 0xC2  # the version, and a reserved bit
+
+BLOCK_SIZES = {0x40: 64 << 10, 0x50: 256 << 10, 0x60: 1 << 20, 0x70: 4 << 20}
+"""By the descriptor's second byte."""
+SMALLEST_BLOCK_SIZE = 64 << 10
+LEGACY_BLOCK_SIZE = 8 << 20
+
+WORD = 4
+"""Bytes in a magic number, a block's size or a checksum."""
+STORED = 1 << 31
+"""In a block's size word: the block is not compressed."""
+FRAME_OVERHEAD = 11
+"""The bytes of `FrameWriter`'s header and end mark."""
+
+
+class FrameError(vpp.Error, ValueError):
+    """A file is not LZ4, or is cut or damaged. The message names the file and the place."""
+
+
+def damaged(name: str, position: int, cause: str) -> FrameError:
+    return FrameError(f"{name}: damaged at byte {position}: {cause}; get a new copy of the file")
+
+
+def word(value: int) -> bytes:
+    return value.to_bytes(WORD, "little")
+
+
+def checksum(data: bytes | memoryview) -> int:
+    from xxhash import xxh32_intdigest
+
+    return xxh32_intdigest(data)
+
+
+def descriptor_checksum(descriptor: bytes) -> int:
+    return checksum(descriptor) >> 8 & 0xFF
+
+
+def encoded_bound(size: int) -> int:
+    """The most bytes that the sequences for `size` bytes can take."""
+    return size + size // 255 + 16
+
+
+def block_size_code(block_size: int) -> int:
+    for code, size in BLOCK_SIZES.items():
+        if size == block_size:
+            return code
+    raise ValueError(f"LZ4 has no block size {block_size}; use one of {[*BLOCK_SIZES.values()]}")
+
+
+class FrameWriter:
+    """Makes one frame of the blocks that are appended to `file` inside its `with` block.
+
+    `block_size` must be at least what `compress_blocks` is given. After an exception the frame gets
+    no end mark, so that no reader takes it for whole.
+    """
+
+    def __init__(self, file: BinaryIO, block_size: int = SMALLEST_BLOCK_SIZE) -> None:
+        descriptor = bytes([VERSION | INDEPENDENT | BLOCK_CHECKSUMS, block_size_code(block_size)])
+        self._header = word(MAGIC) + descriptor + bytes([descriptor_checksum(descriptor)])
+        self._file = file
+
+    def __enter__(self) -> Self:
+        append(self._file, self._header)
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            append(self._file, word(0))

@@ -1,0 +1,153 @@
+// LZ4 decompression: one warp decodes one independent block, of any size.
+//
+// Only the walk from token to token is serial. The warp walks 32 sequences and leaves one with each
+// lane; then the lanes copy at the same time, as far as their matches do not depend on each other.
+// No length or offset is used before it has been checked, so any bytes at all are safe to decode.
+
+constexpr i64 BAD_DATA = -1;
+constexpr i64 BAD_CHECKSUM = -2;
+constexpr u32 LANE_COPY = 32;  // a longer copy is shared by the warp
+
+// A row of the table that the frame reader makes.
+struct Block {
+  i64 start;  // of its data in the source
+  i64 size_word;
+  i64 room;  // the most that it may decode to
+  i64 slot;  // where that room starts in the scratch memory
+};
+
+struct Sequence {
+  u32 literals_at;  // in the input; the match's offset follows them
+  u32 literal_count;
+  u32 match_at;  // in the output; the literals end here
+  u32 match_length;
+};
+
+// Every lane holds the same one.
+struct Cursor {
+  const u8* in;
+  u32 size;
+  u32 room;
+  u32 read;
+  u32 written;
+
+  // Completes a length from a token. In a block of up to 16 MiB it cannot overflow.
+  __device__ bool finish_length(u32& length) {
+    if (length < LONG_LENGTH) return true;
+    while (read < size) {
+      const u32 more = in[read++];
+      length += more;
+      if (more < 255) return true;
+    }
+    return false;
+  }
+
+  // Steps over a sequence. False if it does not fit the input or the output.
+  __device__ bool next(Sequence& sequence) {
+    const u32 token = in[read++];
+    u32 literal_count = token >> 4;
+    if (!finish_length(literal_count)) return false;
+    if (literal_count > size - read || literal_count > room - written) return false;
+    sequence = {read, literal_count, written + literal_count, 0};
+    read += literal_count;
+    written += literal_count;
+    if (read == size) return true;  // the last sequence has no match
+
+    read += 2;
+    u32 match_length = token & 15;
+    if (!finish_length(match_length)) return false;
+    match_length += MIN_MATCH;
+    if (read >= size || match_length > room - written) return false;
+    sequence.match_length = match_length;
+    written += match_length;
+    return true;
+  }
+};
+
+__device__ inline void copy_literals(u8* out, const u8* in, const Sequence& own) {
+  const u32 to = own.match_at - own.literal_count;
+  const bool is_long = own.literal_count > LANE_COPY;
+  if (!is_long) lane_copy(out + to, in + own.literals_at, own.literal_count);
+  for (u32 waiting = __ballot_sync(ALL_LANES, is_long); waiting; waiting &= waiting - 1) {
+    const u32 owner = first_lane(waiting);
+    const u32 long_to = __shfl_sync(ALL_LANES, to, owner);
+    const u32 long_from = __shfl_sync(ALL_LANES, own.literals_at, owner);
+    warp_copy(out + long_to, in + long_from, __shfl_sync(ALL_LANES, own.literal_count, owner));
+  }
+}
+
+// A match that overlaps its own output repeats the `offset` bytes before it.
+__device__ inline void warp_copy_match(u8* to, u32 offset, u32 length) {
+  const u8* from = to - offset;
+  if (offset >= length)
+    warp_copy(to, from, length);
+  else
+    fill<WARP>(to, threadIdx.x, length, [=](u32 i) { return from[i % offset]; });
+}
+
+// In each round all output before the first waiting match is final. That match goes, and with it
+// every short one that reads only final bytes.
+__device__ inline void copy_matches(u8* out, const Sequence& own, u32 offset) {
+  const u32 from = own.match_at - offset;
+  u32 waiting = __ballot_sync(ALL_LANES, own.match_length != 0);
+  while (waiting) {
+    __syncwarp();  // lanes are about to read what other lanes wrote
+    const u32 first = first_lane(waiting);
+    const u32 final_end = __shfl_sync(ALL_LANES, own.match_at, first);
+    const bool ready = (waiting >> threadIdx.x & 1) && own.match_length <= LANE_COPY &&
+                       from + own.match_length <= final_end;
+    if (ready) lane_copy(out + own.match_at, out + from, own.match_length);
+    const u32 copied = __ballot_sync(ALL_LANES, ready);
+    if (!(copied >> first & 1)) {
+      const u32 first_offset = __shfl_sync(ALL_LANES, offset, first);
+      const u32 first_length = __shfl_sync(ALL_LANES, own.match_length, first);
+      warp_copy_match(out + final_end, first_offset, first_length);
+    }
+    waiting &= ~(copied | 1u << first);
+  }
+}
+
+// Returns the size of the output, or BAD_DATA.
+__device__ inline i64 decode(const u8* in, u32 size, u8* out, u32 room) {
+  if (size == 0) return BAD_DATA;
+  Cursor cursor = {in, size, room, 0, 0};
+  while (cursor.read < size) {
+    Sequence own = {};
+    for (u32 owner = 0; owner < WARP && cursor.read < size; owner++) {
+      Sequence sequence;
+      if (!cursor.next(sequence)) return BAD_DATA;
+      if (owner == threadIdx.x) own = sequence;
+    }
+    const u8* offset_at = in + own.literals_at + own.literal_count;
+    const u32 offset = own.match_length ? offset_at[0] | offset_at[1] << 8 : 0;
+    const bool outside = own.match_length && (offset == 0 || offset > own.match_at);
+    if (__any_sync(ALL_LANES, outside)) return BAD_DATA;
+    copy_literals(out, in, own);
+    copy_matches(out, own, offset);
+  }
+  return cursor.written;
+}
+
+__device__ inline bool checksum_matches(const u8* data, u32 size) {
+  const u8* at = data + size;
+  return warp_xxhash32(data, size) == (at[0] | at[1] << 8 | at[2] << 16 | u32(at[3]) << 24);
+}
+
+// Block i of `source` is decoded into its slot of `scratch`.
+extern "C" __global__ void __launch_bounds__(WARP)
+lz4_decompress(const u8* __restrict__ source, const Block* __restrict__ blocks, int has_checksums,
+               u8* scratch, Piece* pieces) {
+  const Block block = blocks[blockIdx.x];
+  const u8* in = source + block.start;
+  const u32 size = u32(block.size_word) & ~STORED;
+  u8* out = scratch + block.slot;
+
+  i64 result = size;
+  if (has_checksums && !checksum_matches(in, size))
+    result = BAD_CHECKSUM;
+  else if (block.size_word & STORED)
+    warp_copy(out, in, size);
+  else
+    result = decode(in, size, out, block.room);
+  if (threadIdx.x == 0) pieces[blockIdx.x] = {block.slot, result};
+}
