@@ -13,11 +13,14 @@ KIB = 1 << 10
 STORED = 1 << 31
 
 
+_rng = np.random.default_rng(0)
+_WORDS = [_rng.integers(97, 123, size, np.uint8).tobytes() for size in _rng.integers(1, 12, 2000)]
+
+
 def text(size, seed=0):
     """Words of very different frequencies, so that matches come near and far, short and long."""
-    rng = np.random.default_rng(seed)
-    words = [rng.integers(97, 123, n, np.uint8).tobytes() for n in rng.integers(1, 12, 2000)]
-    return b" ".join(words[i % 2000] for i in rng.zipf(1.2, size // 2 + 1))[:size]
+    ranks = np.random.default_rng(seed).zipf(1.2, size // 2 + 1) % len(_WORDS)
+    return b" ".join(_WORDS[rank] for rank in ranks.tolist())[:size]
 
 
 def noise(size, seed=0):

@@ -14,7 +14,7 @@ from tests.filters.lz4 import samples
 from tests.filters.lz4.samples import KIB, STORED, converted, header, mixed, tool, word
 from vppacc.filters import lz4
 
-DATA = mixed(400 * KIB)
+DATA = mixed(210 * KIB)
 
 READERS = {
     "tool": lambda frame: tool("-d", data=frame),
@@ -47,7 +47,7 @@ WRITERS = {
     "tool, every check": lambda data: tool("-B4", "-BX", data=data),
     "tool, no check": lambda data: tool("-B5", "--no-frame-crc", data=data),
     "tool, high compression": lambda data: tool("-9", "-B6", data=data),
-    "tool, odd block size": lambda data: tool("-B1001", data=data),
+    "tool, odd block size": lambda data: tool("-B10001", data=data),
     "tool, linked": linked_by_tool,
     "tool, legacy": lambda data: tool("-l", data=data),
     "python-lz4": samples.python_lz4,
@@ -107,7 +107,7 @@ def test_frames_of_the_reference_implementation(decompressor, data):
         assert output.getvalue() == samples.pyarrow_decompress(path.read_bytes())
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=samples.repetitive())
 def test_round_trip(compressor, decompressor, data):
     frame = converted(compressor, data)

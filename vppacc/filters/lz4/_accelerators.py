@@ -7,12 +7,13 @@ from typing import Any, BinaryIO
 
 import vppacc as vpp
 from vppacc.filters._output import File
+from vppacc.filters._streams import read_into
 from vppacc.filters.lz4._blocks import Blocks
 from vppacc.filters.lz4._codec import compress_blocks, compress_bound, decompress_blocks
 from vppacc.filters.lz4._conversion import Conversion, Outcome
 from vppacc.filters.lz4._converter import Batch, Converter, Pools
 from vppacc.filters.lz4._format import FRAME_OVERHEAD, SMALLEST_BLOCK_SIZE, FrameWriter
-from vppacc.filters.lz4._io import SMALL_FILE, extent, read_into, read_up_to
+from vppacc.filters.lz4._io import SMALL_FILE, extent, read_up_to
 from vppacc.filters.lz4._reader import FrameReader
 
 # The smallest that comes within 1% of the size that the lz4 tool's 4 MiB blocks give.

@@ -10,10 +10,11 @@ from typing import Any
 
 import vppacc as vpp
 from vppacc.filters._output import File
+from vppacc.filters._streams import is_plain
 from vppacc.filters.lz4._blocks import Blocks
 from vppacc.filters.lz4._conversion import Conversion, Outcome, Queue
 from vppacc.filters.lz4._format import FrameError
-from vppacc.filters.lz4._io import append, is_plain
+from vppacc.filters.lz4._io import append
 
 Progress = Callable[[int], object]
 
@@ -57,7 +58,7 @@ class Converter(vpp.VPP_ACC, ABC):
         if batch_size is None and _is_cpu(device):
             options.setdefault("memory_limit", _CPU_MEMORY_LIMIT)
         super().__init__(device, **options)
-        self._batch_size = batch_size or min(_BATCH_SIZES[each.kind] for each in self.devices)
+        self._batch_size = batch_size or max(_BATCH_SIZES[each.kind] for each in self.devices)
 
     def convert(
         self,

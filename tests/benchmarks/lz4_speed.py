@@ -1,0 +1,178 @@
+"""LZ4: the commands against the lz4 tool, and the kernels against nvCOMP."""
+
+import filecmp
+import importlib.util
+import io
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from functools import partial
+
+import numpy as np
+
+import vppacc as vpp
+from tests.benchmarks.harness import Figure, Unavailable, benchmark, peak_mib
+from tests.support import child_env
+from vppacc.filters import lz4
+
+GIB = 1 << 30
+VPPACC = [sys.executable, "-m", "vppacc"]
+ON_CPU = {"env": child_env("cpu", stand_in=False)}
+
+
+def silesia(bench, size):
+    """The corpus, over and over. LZ4 looks back 64 KiB, so the repeats do not help it."""
+    if bench.toy:
+        return np.resize(np.arange(5000) // 3, size).astype(np.uint8)
+    corpus = b""
+    for path in sorted((bench.data() / "silesia").glob("*.zip")):
+        with zipfile.ZipFile(path) as archive:
+            corpus += archive.read(path.stem)
+    return np.resize(np.frombuffer(corpus, np.uint8), size)
+
+
+def require_host_codec():
+    if not importlib.util.find_spec("lz4"):
+        raise Unavailable("the cpu device needs the lz4 package")
+
+
+def threaded_tool():
+    if shutil.which("lz4"):
+        version = re.search(r"v(\d+)\.(\d+)", subprocess.getoutput("lz4 --version"))
+        if tuple(map(int, version.groups())) >= (1, 10):
+            return ["lz4", "-q", f"-T{vpp.get_device('cpu').processors}"]
+    raise Unavailable("needs lz4 1.10 or newer on the PATH (conda-forge's lz4-c)")
+
+
+def remover(*paths):
+    def remove():
+        for path in paths:
+            path.unlink(missing_ok=True)
+        os.sync()  # or one contender would pay for writing back what the other left
+
+    return remove
+
+
+def speed_figure(what, seconds, nbytes, at_least=None):
+    ours, peer = (nbytes / seconds[name] / 1e9 for name in ("ours", "peer"))
+    detail = f"{ours:.2f} against {peer:.2f} GB/s"
+    return Figure(what, ours / peer, at_least=at_least, detail=detail)
+
+
+@benchmark
+def lz4_commands(bench):
+    require_host_codec()
+    tool = threaded_tool()
+    size = bench.size(GIB, toy=100_000)
+    plain, ours, theirs, output = (bench.folder / name for name in ("a", "a.lz4", "b.lz4", "out"))
+    silesia(bench, size).tofile(plain)
+    peak = peak_mib(*VPPACC, "compress", "-q", plain, "-o", ours, **ON_CPU)
+    peak = max(peak, peak_mib(*VPPACC, "decompress", "-q", ours, "-o", output, **ON_CPU))
+    assert filecmp.cmp(plain, output, shallow=False)
+    subprocess.run([*tool, "-1", plain, theirs], check=True)
+
+    def race(command, flag, source):
+        return bench.race(
+            rounds=3,
+            before=remover(output),
+            ours=lambda: subprocess.run(
+                [*VPPACC, command, "-q", source, "-o", output], check=True, **ON_CPU
+            ),
+            peer=lambda: subprocess.run([*tool, flag, source, output], check=True),
+        )
+
+    yield speed_figure("compress against the tool", race("compress", "-1", plain), size, 0.9)
+    yield speed_figure("decompress against the tool", race("decompress", "-d", ours), size, 0.8)
+    growth = 100 * (ours.stat().st_size / theirs.stat().st_size - 1)
+    yield Figure("size above the tool's", growth, "%", at_most=1)
+    yield Figure("peak memory", peak, "MiB", at_most=400)
+
+
+@benchmark
+def lz4_past_4_gib(bench):
+    require_host_codec()
+    plain, packed = bench.folder / "sparse", bench.folder / "sparse.lz4"
+    with open(plain, "wb") as file:
+        file.seek(bench.size(4 * GIB + 12_345, toy=100_000))
+        file.write(b"the end")
+    peak = peak_mib(*VPPACC, "compress", "-q", plain, **ON_CPU)
+    with subprocess.Popen(["cmp", "-", plain], stdin=subprocess.PIPE) as compare:
+        command = [*VPPACC, "decompress", "-q", "-c", packed]
+        peak = max(peak, peak_mib(*command, stdout=compare.stdin, **ON_CPU))
+    assert compare.returncode == 0
+    yield Figure("peak memory of the round trip", peak, "MiB", at_most=400)
+
+
+class OnDevice(vpp.VPP_ACC):
+    def kernel(self, function, *arrays):
+        return function(self, *arrays)
+
+
+def nvcomp_contenders(acc, data):
+    """nvCOMP's LZ4, in its own container and with no checksums, if it is installed."""
+    try:
+        from nvidia import nvcomp
+    except ImportError:
+        return {}
+    codec = nvcomp.Codec(algorithm="LZ4", cuda_stream=acc.stream.ptr)
+    array = nvcomp.as_array(data, cuda_stream=acc.stream.ptr)
+    packed = codec.encode(array)
+    return {
+        "nvCOMP compress": lambda: (codec.encode(array), acc.stream.synchronize()),
+        "nvCOMP decompress": lambda: (codec.decode(packed), acc.stream.synchronize()),
+    }
+
+
+@benchmark(gpu=True)
+def lz4_kernels(bench):
+    """Each call is timed whole: the codec, checksums, packing, and the download of the size."""
+    size = bench.size(GIB // 2, toy=100_000)
+
+    def race(acc, data):
+        packed = acc.xp.empty(lz4.compress_bound(size), np.uint8)
+        frame = io.BytesIO()
+        with lz4.FrameWriter(frame):
+            frame.write(packed[: lz4.compress_blocks(acc, data, packed)].get())
+        (blocks,) = lz4.FrameReader(io.BytesIO(frame.getvalue()), batch_size=2 * size)
+        restored = acc.xp.empty(blocks.capacity, np.uint8)
+        seconds = bench.race(
+            compress=lambda: lz4.compress_blocks(acc, data, packed),
+            decompress=lambda: lz4.decompress_blocks(acc, packed, blocks, restored),
+            **nvcomp_contenders(acc, data),
+        )
+        return seconds, restored[:size]
+
+    data = silesia(bench, size)
+    with OnDevice("cuda") as acc:
+        seconds, restored = acc.submit(race, data).result()
+    assert np.array_equal(restored, data)
+    for name, target in ("compress", 10), ("decompress", 40):
+        yield Figure(f"{name}, on the device", size / seconds[name] / 1e9, "GB/s", at_least=target)
+        if peer := seconds.get(f"nvCOMP {name}"):
+            yield speed_figure(
+                f"{name} against nvCOMP", {"ours": seconds[name], "peer": peer}, size
+            )
+
+
+@benchmark(gpu=True)
+def lz4_files_on_gpu(bench):
+    size = bench.size(2 * GIB, toy=100_000)
+    plain, packed, output = (bench.folder / name for name in ("a", "a.lz4", "out"))
+    silesia(bench, size).tofile(plain)
+    lz4.compress_file(plain, packed, device="cuda")
+    has_peer = importlib.util.find_spec("lz4")
+    for name, kind, source in (
+        ("compress", lz4.Compressor, plain),
+        ("decompress", lz4.Decompressor, packed),
+    ):
+        with kind("cuda") as gpu, kind("cpu") as cpu:
+            contenders = {"ours": partial(gpu.convert, source, output)}
+            if has_peer:
+                contenders["peer"] = partial(cpu.convert, source, output)
+            seconds = bench.race(rounds=2, before=remover(output), **contenders)
+        yield Figure(f"{name} a file", size / seconds["ours"] / 1e9, "GB/s")
+        if has_peer:
+            yield speed_figure(f"{name} a file against the cpu device", seconds, size)
