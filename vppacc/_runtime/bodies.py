@@ -59,7 +59,8 @@ def _call(post: Post, iteration: Iteration, body: Callable[[], object], meter: M
         raise _Stopped from None
     if not post.run.leave(post):
         raise _Stopped
-    meter.add(begin + post.waited, perf_counter(), iteration.index)
+    if result is not NO_MORE_ITEMS:
+        meter.add(begin + post.waited, perf_counter(), iteration.index)
     return result
 
 
