@@ -22,7 +22,7 @@ from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.core import Core
 from vppacc._runtime.futures import Future
 from vppacc._runtime.places import held_by, require_outside, unit_of
-from vppacc._runtime.pools import BufferPool, Direction, FileMode, whole_number
+from vppacc._runtime.pools import BufferPool, Direction, FileMode, RequiredRoute, whole_number
 from vppacc._runtime.scope import enclosing_posts
 from vppacc._runtime.stats import Stats
 
@@ -143,10 +143,15 @@ class VPP_ACC:
         *,
         dtype: DTypeLike = np.uint8,
         capacity: int = 0,
+        require_route: RequiredRoute = None,
     ) -> BufferPool:
-        """Describe a kind of buffer. `capacity` items are allocated ahead for each."""
+        """Describe a kind of buffer. `capacity` items are allocated ahead for each.
+
+        With `require_route`, a `p2p` pool refuses a file that it could reach only by a lesser
+        route: `"gds"` is GPUDirect Storage, and `"direct"` is that or `O_DIRECT`.
+        """
         self.__core.check_open()
-        pool = BufferPool(direction, file_mode, dtype, capacity)
+        pool = BufferPool(direction, file_mode, dtype, capacity, require_route)
         if pool.capacity:
             self.__core.preallocate(pool)
         return pool

@@ -12,6 +12,10 @@ import numpy as np
 
 from vppacc._backends.host import HostArray
 from vppacc._backends.interface import Stream
+from vppacc._files.file import File
+from vppacc._files.moving import PIECE, Span
+from vppacc._files.routes import BLOCK, Route
+from vppacc._runtime.routing import count_routes, routing_for
 from vppacc._runtime.storage import BYTE, Storage
 from vppacc._runtime.transfer import Copy, Transfer
 from vppacc._trace.ranges import ranged
@@ -19,12 +23,11 @@ from vppacc._trace.ranges import ranged
 if TYPE_CHECKING:
     from vppacc._runtime.iteration import Iteration
 
-PIECE = 4 << 20
-"""The most that one reader moves at a time, so that several share a large buffer."""
 WORTH_A_THREAD = 64 << 10
 """Anything smaller is quicker to move on the spot than to hand to a reader."""
 
-Step = tuple[Callable[[], object], int]  # a read or a copy, and its bytes
+Landed = list[tuple[int, int]]  # ranges of a buffer that went straight to the device
+Step = tuple[Callable[[], Landed | None], int]  # a read or a copy, and its bytes
 
 
 def start(iteration: Iteration, storages: list[Storage]) -> None:
@@ -72,15 +75,38 @@ def _file_steps(storage: Storage, target: HostArray) -> Iterator[Step]:
     memory = target.data
     filled = 0
     for first, nbytes, file, offset in storage.ties:
+        if not nbytes:
+            continue
         if first > filled:
             target[filled:first] = 0
-        filled = max(filled, first + nbytes)
+        filled = first + nbytes
         if isinstance(file, bytes):
-            memory[first : first + nbytes] = file
+            memory[first:filled] = file
             continue
-        for done in range(0, nbytes, PIECE):
-            piece = memory[first + done : first + min(done + PIECE, nbytes)]
-            yield partial(file.read_into, piece, offset + done), len(piece)
+        lane = storage.owner().lane
+        routing = routing_for(storage.pool, lane, nbytes)
+        # Pieces meet where the file's blocks do, so that only the range's own ends are edges.
+        for boundary in range(first - offset % BLOCK, filled, PIECE):
+            start, stop = max(boundary, first), min(boundary + PIECE, filled)
+            span = Span(memory[start:stop], routing, lane.backend, storage.device_address + start)
+            yield partial(_read, storage, start, span, file, offset + start - first), stop - start
+    if filled < len(target):
+        target[filled:] = 0
+
+
+def _read(storage: Storage, start: int, span: Span, file: File, offset: int) -> Landed:
+    parts = file.read(span, offset)
+    count_routes(storage.owner().run.recorder, parts)
+    return [(start + part.start, part.nbytes) for part in parts if part.route is Route.gds]
+
+
+def _remainder(whole: Copy, landed: Landed) -> Iterator[Copy]:
+    """The parts of an upload that are not on the device already."""
+    done = 0
+    for start, nbytes in [*sorted(landed), (whole.nbytes, 0)]:
+        if start > done:
+            yield Copy(whole.target + done, whole.source + done, start - done, whole.memory)
+        done = start + nbytes
 
 
 def _array_steps(array: HostArray, target: HostArray) -> Iterator[Step]:
@@ -113,8 +139,9 @@ class Load:
         self, iteration: Iteration, storage: Storage, steps: list[Step], upload: bool
     ) -> None:
         self._iteration = iteration
-        self._from_files = storage.from_files
-        self._copies = [storage.upload()] if upload and not iteration.lane.unified else []
+        self._storage = storage
+        self._uploads = upload and not iteration.lane.unified
+        self._landed: Landed = []
         self._transfer: Transfer | None = None
         self._done = threading.Event()
         self._unfinished = 1
@@ -146,13 +173,20 @@ class Load:
         try:
             if not iteration.doomed:
                 begin = perf_counter()
-                nbytes = _perform(batch)
-                counted = nbytes if self._from_files else 0
+                nbytes = self._perform(batch)
+                counted = nbytes if self._storage.from_files else 0
                 iteration.run.recorder.read.add(begin, perf_counter(), iteration.index, counted)
         except BaseException as error:
             iteration.fail(error, "read")
         batch.clear()
         self._finish_one()
+
+    def _perform(self, batch: list[Step]) -> int:
+        for move, _ in batch:
+            if landed := move():
+                self._landed.extend(landed)
+                self._storage.host_side_is_current = False
+        return sum(nbytes for _, nbytes in batch)
 
     def _finish_one(self) -> None:
         iteration = self._iteration
@@ -161,16 +195,13 @@ class Load:
             if self._unfinished:
                 return
         try:
-            if self._copies and not iteration.doomed:
-                self._transfer = _upload(iteration, self._copies)
+            if self._uploads and not iteration.doomed:
+                self._upload()
         except BaseException as error:
             iteration.fail(error, "upload")
-        self._copies = []
         self._done.set()
         iteration.release()
 
-
-def _perform(batch: list[Step]) -> int:
-    for move, _ in batch:
-        move()
-    return sum(nbytes for _, nbytes in batch)
+    def _upload(self) -> None:
+        if copies := list(_remainder(self._storage.upload(), self._landed)):
+            self._transfer = _upload(self._iteration, copies)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from vppacc._backends.host import HostArray, host_view
+from vppacc._backends.host import host_view
 from vppacc._files.file import File
+from vppacc._files.moving import Span
+from vppacc._files.routes import Route
 from vppacc._runtime.futures import Future
+from vppacc._runtime.routing import count_routes, routing_for
 from vppacc._runtime.scope import Post
 from vppacc._runtime.storage import BYTE, Storage
 from vppacc._runtime.transfer import Copy, Transfer
@@ -31,14 +35,18 @@ def start(iteration: Iteration) -> None:
         return
     transfer = None
     if separate:
-        copies = [s.download(0, s.nbytes) for s in outputs if s.nbytes and s.staging is not None]
-        transfer = _download(iteration, copies)
+        whole = (s for s in outputs if s.nbytes and s.staging is not None and s.pool._has_host_side)
+        transfer = _download(iteration, [storage.download(0, storage.nbytes) for storage in whole])
     for storage in outputs:
         if storage.mirrored:
             _Landing(iteration, transfer, storage, 0, storage.nbytes).queue()
         for first, nbytes, file, offset in storage.ties:
             assert isinstance(file, File)
-            _Write(iteration, transfer, storage.staged_bytes(first, nbytes), file, offset).queue()
+            if storage.pool._has_host_side:
+                span = Span(storage.staged_bytes(first, nbytes).data)
+                _Write(iteration, transfer, span, file, offset).queue()
+            else:
+                sync_to_file(iteration, storage, first, nbytes, file, offset)
 
 
 def sync_to_host(iteration: Iteration, storage: Storage, first: int, nbytes: int) -> Future[None]:
@@ -54,8 +62,24 @@ def sync_to_file(
     iteration: Iteration, storage: Storage, first: int, nbytes: int, file: File, offset: int | None
 ) -> Future[None]:
     """`offset` is `None` to append."""
-    transfer = _download_range(iteration, storage, first, nbytes)
-    return _Write(iteration, transfer, storage.staged_bytes(first, nbytes), file, offset).queue()
+    lane = iteration.lane
+    routing = routing_for(storage.pool, lane, nbytes)
+    host = storage.staged_bytes(first, nbytes).data
+    if routing.best is Route.gds and file.route(routing) is Route.gds:
+        # The jobs have been waited for, so cuFile, which follows no stream, finds their bytes.
+        # Which bytes are edges is known only once the writer has found the file's end.
+        transfer = None
+        fetch = partial(_fetch, iteration, storage, first)
+        span = Span(host, routing, lane.backend, storage.device_address + first, fetch)
+    else:
+        transfer = _download_range(iteration, storage, first, nbytes)
+        span = Span(host, routing._replace(best=min(routing.best, Route.direct)))
+    return _Write(iteration, transfer, span, file, offset).queue()
+
+
+def _fetch(iteration: Iteration, storage: Storage, first: int, start: int, nbytes: int) -> None:
+    if transfer := _download_range(iteration, storage, first + start, nbytes):
+        transfer.wait()
 
 
 def _download(iteration: Iteration, copies: list[Copy], counted: bool = True) -> Transfer | None:
@@ -176,17 +200,17 @@ class _Write(_Delivery):
         self,
         iteration: Iteration,
         transfer: Transfer | None,
-        data: HostArray,
+        span: Span,
         file: File,
         offset: int | None,
     ) -> None:
         super().__init__(iteration, transfer, file.identity)
-        self._data = data
+        self._span = span
         self._file = file
         self._offset = offset
 
     def _let_go(self) -> None:
-        del self._data, self._file
+        del self._span, self._file
 
     @ranged(lambda write: ("write", write._iteration.index))
     def _deliver(self) -> bool:
@@ -199,14 +223,16 @@ class _Write(_Delivery):
         else:
             run.files.prepare(self._file)
             self._write()
-        run.recorder.write.add(begin, perf_counter(), iteration.index, len(self._data))
+        run.recorder.write.add(begin, perf_counter(), iteration.index, len(self._span.host))
         return True
 
     def _write(self) -> None:
+        iteration = self._iteration
         if self._offset is None:
-            self._file.append(self._data.data, lambda *at: self._iteration.appends.append(at))
+            parts = self._file.append(self._span, lambda *at: iteration.appends.append(at))
         else:
-            self._file.write_at(self._data.data, self._offset)
+            parts = self._file.write(self._span, self._offset)
+        count_routes(iteration.run.recorder, parts)
 
     def _write_to_stream(self) -> bool:
         run = self._iteration.run

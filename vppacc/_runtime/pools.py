@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import enum
 import operator
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from vppacc._files.routes import Route
+
+RequiredRoute: TypeAlias = Literal["direct", "gds"] | None
 
 
 class Direction(enum.Enum):
@@ -44,11 +48,26 @@ def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return found
 
 
+def _least_route(required: RequiredRoute, file_mode: FileMode | None) -> Route:
+    if required is None:
+        return Route.plain
+    if required not in ("direct", "gds"):
+        raise ValueError(f"{required!r} is no route to require. Use 'direct', 'gds' or None.")
+    if file_mode is not FileMode.p2p:
+        raise ValueError(f"Only a p2p pool can take the {required} route. Pass vpp.p2p.")
+    return Route[required]
+
+
 class BufferPool:
     """A kind of buffer, made by `create_bufpool`. It may serve several accelerators and runs."""
 
     def __init__(
-        self, direction: Direction, file_mode: FileMode | None, dtype: DTypeLike, capacity: int
+        self,
+        direction: Direction,
+        file_mode: FileMode | None,
+        dtype: DTypeLike,
+        capacity: int,
+        require_route: RequiredRoute = None,
     ) -> None:
         if not isinstance(direction, Direction):
             raise TypeError(
@@ -61,6 +80,7 @@ class BufferPool:
             )
         self._direction = direction
         self._file_mode = file_mode
+        self._least_route = _least_route(require_route, file_mode)
         self._dtype = plain_dtype(dtype)
         self._capacity = whole_number(capacity, "capacity")
         self._uploads = direction in (Direction.input, Direction.bidirectional)

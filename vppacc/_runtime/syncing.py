@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import SupportsIndex
 
 from vppacc._errors import UsageError
-from vppacc._files.table import FileLike
+from vppacc._files.inspecting import FileLike
 from vppacc._runtime import outbound
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.pools import whole_number
+from vppacc._runtime.routing import routing_for
 from vppacc._runtime.tying import file_position
 
 
@@ -65,7 +66,8 @@ def sync_output_to_file(
     offset = file_position(file_offset, header_bytes, buffer.dtype.itemsize)
     if append and offset:
         raise ValueError("An append lands at the file's end. Leave out the offset and the header.")
-    opened = iteration.run.files.output(file, append)
+    routing = routing_for(buffer._storage.pool, iteration.lane, nbytes)
+    opened = iteration.run.files.output(file, append, routing)
     with iteration.failing_as("download"):
         position = None if append else offset
         return outbound.sync_to_file(iteration, buffer._storage, first, nbytes, opened, position)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import bisect
 import errno
-import os
+from functools import partial
 from time import perf_counter
 from typing import SupportsIndex
 
 from vppacc._errors import UsageError
-from vppacc._files.file import File, read_bytes
-from vppacc._files.table import FileLike
+from vppacc._files.inspecting import FileLike
 from vppacc._runtime import inbound
 from vppacc._runtime.allocating import check_new
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.pools import BufferPool, Direction, whole_number
+from vppacc._runtime.routing import routing_for
 from vppacc._runtime.storage import Storage, Tie
+
+_LARGEST_OFFSET = 1 << 62
 
 
 def file_buf(
@@ -40,6 +42,9 @@ def file_buf(
         storage.from_files = True
     elif (storage := buffer._storage).fixed:
         raise UsageError("This buffer is in use, so its size is fixed. Tie its files before that.")
+    elif storage.follows_inputs:  # or it could later shrink to less than is tied
+        storage.refresh_size()
+        storage.follows_inputs = False
 
     itemsize = pool._dtype.itemsize
     nbytes = None if count is None else whole_number(count, "count") * itemsize
@@ -57,20 +62,25 @@ def file_buf(
             raise TypeError("An output file has no end to read to. Give file_buf a count.")
         else:
             _position_among_ties(storage, first, nbytes)  # a refused call must create no file
-            _tie(storage, Tie(first, nbytes, iteration.run.files.output(file, False), offset))
+            routing = routing_for(pool, iteration.lane, nbytes)
+            opened = iteration.run.files.output(file, False, routing)
+            _tie(storage, Tie(first, nbytes, opened, offset))
     return iteration.add(storage) if buffer is None else buffer
 
 
 def file_position(file_offset: SupportsIndex, header_bytes: SupportsIndex, itemsize: int) -> int:
     header = whole_number(header_bytes, "header_bytes")
-    return header + whole_number(file_offset, "file_offset") * itemsize
+    position = header + whole_number(file_offset, "file_offset") * itemsize
+    if position > _LARGEST_OFFSET:
+        raise ValueError(f"No file reaches byte {position:,}. Check file_offset and header_bytes.")
+    return position
 
 
 def _make_room(storage: Storage, first: int | None, nbytes: int | None) -> None:
     """`nbytes` is `None` for the dummy output."""
     if nbytes is None:
         nbytes = storage.pool._capacity * storage.pool._dtype.itemsize
-        storage.follows_inputs = not nbytes
+        storage.follows_inputs = not (nbytes or storage.nbytes)
         first = 0
     end = (storage.nbytes if first is None else first) + nbytes
     storage.resize(max(storage.nbytes, end))
@@ -84,27 +94,29 @@ def _open_input(
     nbytes: int | None,
     offset: int,
 ) -> Tie:
-    files = iteration.run.files
+    run = iteration.run
     begin = perf_counter()
-    fd, name, status, size = files.open_input(file)
-    try:
-        if offset + (nbytes or 0) > size:
-            wanted = f"{offset + (nbytes or 0):,} are needed"
-            raise OSError(errno.ENODATA, f"The file has {size:,} bytes, but {wanted}", name)
-        if nbytes is None:
-            nbytes = size - offset
-            if nbytes % pool._dtype.itemsize:
-                cause = f"{nbytes:,} bytes are not a whole number of {pool._dtype} items"
-                raise OSError(errno.EINVAL, cause, name)
-        source: File | bytes
-        if nbytes >= inbound.WORTH_A_THREAD:
-            source = files.keep_input(file, fd, name, status)
-        else:
-            source = read_bytes(fd, nbytes, offset, name)
-            iteration.run.count_as_read(begin, iteration, nbytes)
-    finally:
-        os.close(fd)
+    measure = partial(_range_size, pool, nbytes, offset)
+    small = 0 if pool._least_route else inbound.WORTH_A_THREAD
+    source, nbytes = run.files.input(file, offset, measure, small)
+    if isinstance(source, bytes):
+        run.count_as_read(begin, iteration, nbytes)
+        if nbytes:
+            run.recorder.add_route("plain", nbytes)
+    elif pool._least_route:
+        source.route(routing_for(pool, iteration.lane, nbytes))
     return Tie(first, nbytes, source, offset)
+
+
+def _range_size(pool: BufferPool, nbytes: int | None, offset: int, file_size: int) -> int:
+    if (end := offset + (nbytes or 0)) > file_size:
+        raise OSError(errno.ENODATA, f"The file has {file_size:,} bytes, but {end:,} are needed")
+    if nbytes is None:
+        nbytes = file_size - offset
+        if nbytes % pool._dtype.itemsize:
+            cause = f"{nbytes:,} bytes are not a whole number of {pool._dtype} items"
+            raise OSError(errno.EINVAL, cause)
+    return nbytes
 
 
 def _position_among_ties(storage: Storage, first: int, nbytes: int) -> int:

@@ -1,0 +1,99 @@
+"""What the caller gave as a file: its descriptor, its identity and its size."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import io
+import os
+import stat
+import struct
+from typing import IO, Any, TypeAlias
+
+FileLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | int | IO[Any]
+Identity: TypeAlias = tuple[int, int, int]
+"""Device, inode and generation: the same under every name of a file."""
+
+_PLAIN_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+_LONG = bytes(struct.calcsize("l"))
+_FS_IOC_GETVERSION = 0x80007601 | len(_LONG) << 16
+_NULL_DEVICE = os.makedev(1, 3)
+
+
+def path_of(file: FileLike) -> str | None:
+    if type(file) is str:
+        return file
+    return os.fsdecode(file) if isinstance(file, str | bytes | os.PathLike) else None
+
+
+def descriptor_of(file: object) -> tuple[int, str]:
+    """An open file's descriptor and name, with what the caller buffered written out."""
+    if isinstance(file, int) and not isinstance(file, bool):
+        return file, f"descriptor {file}"
+    plain = getattr(file, "file", file)  # the tempfile module's objects wrap a real one
+    if not isinstance(plain, _PLAIN_FILES) or not isinstance(
+        getattr(plain, "raw", plain), io.FileIO
+    ):
+        raise TypeError(
+            f"A {type(file).__name__} is not a path, a descriptor or a plain binary file. "
+            "Pass one of those, or move the bytes yourself through alloc_buf and get_buf."
+        )
+    plain.flush()
+    name = plain.name
+    return plain.fileno(), f"descriptor {name}" if isinstance(name, int) else os.fsdecode(name)
+
+
+def open_at_once(path: str, flags: int) -> int:
+    """Open without waiting for a FIFO's other end."""
+    flags |= os.O_NOCTTY
+    try:
+        return os.open(path, flags | os.O_NONBLOCK, 0o666)
+    except BlockingIOError:  # a file server holds a lease, which it now has to give up
+        return os.open(path, flags, 0o666)
+
+
+def identity_of(fd: int, status: os.stat_result) -> Identity:
+    """The generation tells a file from a deleted one whose inode it has. 0 if there is none."""
+    generation = 0
+    if stat.S_ISREG(status.st_mode):
+        try:  # noqa: SIM105 - this runs for every file, and suppress is slow
+            generation = int.from_bytes(fcntl.ioctl(fd, _FS_IOC_GETVERSION, _LONG))
+        except OSError:
+            pass
+    return status.st_dev, status.st_ino, generation
+
+
+def leads_to(path: str, identity: Identity) -> bool:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    return (status.st_dev, status.st_ino) == identity[:2]
+
+
+def is_storage(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)
+
+
+def is_stream(fd: int, status: os.stat_result) -> bool:
+    mode = status.st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or (stat.S_ISCHR(mode) and os.isatty(fd))
+
+
+def input_size(fd: int, status: os.stat_result) -> int:
+    mode = status.st_mode
+    if stat.S_ISREG(mode):
+        # Files of /proc claim to be empty. The second look is for a file that has just grown.
+        if status.st_size or not os.pread(fd, 1, 0) or os.fstat(fd).st_size:
+            return status.st_size
+        raise OSError(errno.ESPIPE, "The file does not tell its size; read it into an alloc_buf")
+    if stat.S_ISBLK(mode):
+        position = os.lseek(fd, 0, os.SEEK_CUR)  # shared with the caller's descriptor
+        size = os.lseek(fd, 0, os.SEEK_END)
+        os.lseek(fd, position, os.SEEK_SET)
+        return size
+    if stat.S_ISCHR(mode) and status.st_rdev == _NULL_DEVICE:
+        return 0
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    raise OSError(errno.ESPIPE, "A pipe or device has no ranges to read; read it into an alloc_buf")
