@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from vppacc._backends.host import HostArray, heap, host_view, total_memory
+from vppacc._backends import shared
+from vppacc._backends.host import HostArray, allocate_private, free_private, heap, host_view
 from vppacc._backends.interface import (
+    Attachment,
     Backend,
     Event,
     Kind,
@@ -21,6 +23,7 @@ from vppacc._backends.interface import (
     Space,
     Stream,
 )
+from vppacc._backends.machine import total_memory
 
 _MOST_DEFAULT_UNITS = 16  # beyond this, the GIL and the memory bus are the limit
 
@@ -30,6 +33,10 @@ class _Moment(Event):
 
     def __init__(self) -> None:
         self._time = perf_counter()
+
+    @property
+    def done(self) -> bool:
+        return True
 
     def synchronize(self) -> None:
         pass
@@ -63,10 +70,12 @@ class CpuBackend(Backend):
         return heap.available()
 
     def allocate(self, nbytes: int, space: Space) -> int:
-        return heap.allocate(nbytes)
+        return heap.grant(
+            nbytes, shared.arena.allocate if space is Space.SHARED else allocate_private
+        )
 
     def free(self, address: int, space: Space) -> None:
-        heap.free(address)
+        heap.release(address, shared.arena.free if space is Space.SHARED else free_private)
 
     def view(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> HostArray:
         return host_view(address, shape, dtype, owner)
@@ -79,6 +88,18 @@ class CpuBackend(Backend):
 
     def create_stream(self) -> Stream:
         return _CpuStream(self)
+
+    def caller_stream(self) -> Stream:
+        return self.create_stream()
+
+    def synchronize(self) -> None:
+        pass
+
+    def export(self, address: int) -> bytes:
+        return shared.arena.locate(address)
+
+    def attach(self, exported: bytes, nbytes: int) -> Attachment:
+        return shared.attach(exported, nbytes)
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
         ctypes.memmove(target, source, nbytes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
 import sys
@@ -17,6 +18,7 @@ from cupy.cuda import runtime
 
 from vppacc._backends.host import heap
 from vppacc._backends.interface import (
+    Attachment,
     Backend,
     DeviceArray,
     Dim3,
@@ -34,9 +36,9 @@ from vppacc._simt import Signature, probed_codes, with_probe
 T = TypeVar("T")
 
 _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
-_OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE = 2, 3, 100
+_OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE, _NOT_READY = 2, 3, 100, 600
 _STICKY = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
-_DLPACK_CUDA = 2
+_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _PLAIN_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
 _ANCHOR_LIFE_S = 2.0  # elapsed times are float32 milliseconds, which blur over long spans
 _FORKED = (
@@ -80,6 +82,13 @@ class _CudaEvent(Event):
     def __del__(self) -> None:
         self._backend.spare_events.append(self.handle)
 
+    @property
+    def done(self) -> bool:
+        status = self._backend.call(runtime.eventQuery, self.handle)
+        if status not in (0, _NOT_READY):
+            self.synchronize()  # a query only returns the fault; this raises it
+        return bool(status != _NOT_READY)
+
     def synchronize(self) -> None:
         self._backend.call(runtime.eventSynchronize, self.handle)
 
@@ -87,10 +96,24 @@ class _CudaEvent(Event):
         backend = self._backend
         anchor, anchor_time = backend.anchor
         elapsed: float = backend.call(runtime.eventElapsedTime, anchor.handle, self.handle) / 1e3
+        passed_at = anchor_time + elapsed
         if elapsed > _ANCHOR_LIFE_S:
             # Catch up with the host's clock too: the two drift, and an idle spell blurs.
-            backend.anchor = self, min(anchor_time + elapsed, perf_counter())
-        return anchor_time + elapsed
+            passed_at = min(passed_at, perf_counter())
+            backend.anchor = self, passed_at
+        return passed_at
+
+    def elapsed_since(self, start: Event) -> float:
+        if not isinstance(start, _CudaEvent) or start._backend is not self._backend:
+            return super().elapsed_since(start)
+        start.synchronize()
+        self.synchronize()
+        return float(self._backend.call(runtime.eventElapsedTime, start.handle, self.handle)) / 1e3
+
+
+def _torch_cuda() -> Any:
+    """`torch.cuda`, if the program has imported it. Another thread may be half way through."""
+    return getattr(sys.modules.get("torch"), "cuda", None)
 
 
 class _Entered(threading.local):
@@ -112,6 +135,9 @@ class _CudaStream(Stream):
     @property
     def ptr(self) -> int:
         return self._ptr
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._ptr
 
     def record(self) -> _CudaEvent:
         backend = self._backend
@@ -135,10 +161,12 @@ class _CudaStream(Stream):
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(cupy.cuda.Device(index))
             contexts.enter_context(self._stream)
-            torch = sys.modules.get("torch")
-            if torch and torch.cuda.is_available():
-                theirs = torch.cuda.ExternalStream(self._ptr, device=index)
-                contexts.enter_context(torch.cuda.stream(theirs))
+            if (torch_cuda := _torch_cuda()) and torch_cuda.is_available():
+                if self._ptr:
+                    theirs = torch_cuda.ExternalStream(self._ptr, device=index)
+                else:
+                    theirs = torch_cuda.default_stream(index)
+                contexts.enter_context(torch_cuda.stream(theirs))
             _entered.contexts.append(contexts.pop_all())
         return super().__enter__()
 
@@ -153,9 +181,54 @@ class _OwnedStream(_CudaStream):
         self._backend.spare_streams.append(self._stream)
 
 
+class _ForeignStream(cupy.cuda.ExternalStream):  # type: ignore[misc]
+    """Not `Stream.from_external`, which takes no bare pointer and guesses the device."""
+
+    def __init__(self, ptr: int, device_id: int, owner: object) -> None:
+        super(cupy.cuda.ExternalStream, self).__init__(ptr, device_id)  # skips a warning
+        self.owner = owner
+
+
+class _IpcMemHandle(ctypes.Structure):
+    _fields_ = [("reserved", ctypes.c_ubyte * 64)]
+
+
+def _open_by_driver(exported: bytes) -> int:
+    """What `runtime.ipcOpenMemHandle` does. CuPy 14.3.0's refuses any byte above 127."""
+    runtime.memGetInfo()  # makes the primary context this thread's current one
+    address = ctypes.c_uint64()
+    status = ctypes.CDLL("libcuda.so.1").cuIpcOpenMemHandle_v2(
+        ctypes.byref(address),
+        _IpcMemHandle.from_buffer_copy(exported),
+        runtime.cudaIpcMemLazyEnablePeerAccess,
+    )
+    if status:
+        raise runtime.CUDARuntimeError(status)
+    return address.value
+
+
+class _IpcMemory:
+    address = 0
+
+    def __init__(self, backend: CudaBackend, exported: bytes) -> None:
+        self._backend = backend
+        try:
+            self.address = backend.call(runtime.ipcOpenMemHandle, exported)
+        except OverflowError:
+            self.address = backend.call(_open_by_driver, exported)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.address and not is_finalizing():
+            with contextlib.suppress(DeviceError):
+                self._backend.synchronize()  # a kernel may still be using it
+                self._backend.call(runtime.ipcCloseMemHandle, self.address)
+
+
 class CudaBackend(Backend):
     kind: Kind = "cuda"
     xp = cupy
+    queues_kernels = True
+    shareable = Space.DEVICE
     default_ncu = 2  # one unit launches while the other waits
 
     def __init__(self, index: int) -> None:
@@ -210,22 +283,30 @@ class CudaBackend(Backend):
         return int(self.call(runtime.memGetInfo)[0])
 
     def allocate(self, nbytes: int, space: Space) -> int:
-        address: int
         if space is Space.HOST:
-            heap.require(nbytes)
-            address = self.call(runtime.hostAlloc, nbytes, runtime.hostAllocPortable)
-            heap.add(address, nbytes)
-            return address
+            return heap.grant(nbytes, self._pin)
+        with contextlib.suppress(OutOfMemory):
+            return int(self.call(runtime.malloc, nbytes))
+        self.call(cupy.get_default_memory_pool().free_all_blocks)
         try:
-            address = self.call(runtime.malloc, nbytes)
-        except OutOfMemory:
-            self.call(cupy.get_default_memory_pool().free_all_blocks)
-            address = self.call(runtime.malloc, nbytes)
-        return address
+            return int(self.call(runtime.malloc, nbytes))
+        except OutOfMemory as error:
+            raise OutOfMemory(
+                f"cuda:{self.index} is out of memory: {nbytes:,} bytes were asked for, and "
+                f"{self.free_memory():,} are free. Use smaller buffers or less depth."
+            ) from error.__cause__
+
+    def _pin(self, nbytes: int) -> int:
+        try:
+            return int(self.call(runtime.hostAlloc, nbytes, runtime.hostAllocPortable))
+        except OutOfMemory as error:
+            raise OutOfMemory(
+                f"The system refused to pin {nbytes:,} bytes. Use smaller buffers or less depth."
+            ) from error.__cause__
 
     def free(self, address: int, space: Space) -> None:
         if space is Space.HOST:
-            heap.remove(address)
+            heap.release(address)
         with contextlib.suppress(DeviceError):  # a lost context took its memory along
             self.call(runtime.freeHost if space is Space.HOST else runtime.free, address)
 
@@ -250,16 +331,49 @@ class CudaBackend(Backend):
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
         self.call(runtime.memcpyAsync, target, source, nbytes, runtime.memcpyDefault, stream.ptr)
 
+    def caller_stream(self) -> _CudaStream:
+        stream = _CudaStream(self, self.call(cupy.cuda.get_current_stream))
+        if (torch_cuda := _torch_cuda()) and torch_cuda.is_initialized():
+            theirs = torch_cuda.current_stream(self.index)
+            if theirs.cuda_stream != stream.ptr:
+                stream.wait(self.foreign_stream(theirs).record())
+        return stream
+
+    def foreign_stream(self, stream: Any) -> _CudaStream:
+        if hasattr(stream, "__cuda_stream__"):
+            ptr = stream.__cuda_stream__()[1]
+        else:
+            ptr = getattr(stream, "cuda_stream", stream)  # older PyTorch lacks the protocol
+        if type(ptr) is not int or ptr < 0:
+            raise TypeError(f"{stream!r} is no CUDA stream. Pass a stream object or its pointer.")
+        return _CudaStream(self, _ForeignStream(ptr, self.index, stream))
+
+    def synchronize(self) -> None:
+        self.call(runtime.deviceSynchronize)
+
+    def export(self, address: int) -> bytes:
+        return bytes(self.call(runtime.ipcGetMemHandle, address))
+
+    def attach(self, exported: bytes, nbytes: int) -> Attachment:
+        return _IpcMemory(self, exported)
+
     def borrow(self, array: Any) -> tuple[DeviceArray, Event] | None:
-        if tuple(array.__dlpack_device__()) != (_DLPACK_CUDA, self.index):
+        ours = self.call(self._as_cupy, array)
+        if ours is None or ours.data.device_id != self.index:
             return None
+        return ours, self.caller_stream().record()
 
-        def take() -> tuple[DeviceArray, Event]:
-            # DLPack has the producer order its work before CuPy's current stream.
-            ours = array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
-            return ours, _CudaStream(self, cupy.cuda.get_current_stream()).record()
-
-        return self.call(take)
+    def _as_cupy(self, array: Any) -> DeviceArray:
+        """Both protocols order the producer's work before CuPy's current stream."""
+        if isinstance(array, cupy.ndarray):
+            return array
+        if hasattr(array, "__dlpack_device__"):
+            on_gpu = array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED)
+            return cupy.from_dlpack(array) if on_gpu else None
+        if interface := getattr(array, "__cuda_array_interface__", None):
+            ours = cupy.asarray(array)  # which copies what lies on another device
+            return ours if not ours.size or ours.data.ptr == interface["data"][0] else None
+        return None
 
     def compile(self, source: str, name: str, options: Sequence[str]) -> Launcher:
         code, probe = with_probe(source, name)

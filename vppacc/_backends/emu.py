@@ -8,6 +8,7 @@ import os
 import random
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,6 +24,7 @@ from vppacc._backends.interface import (
     Stream,
     current_stream,
 )
+from vppacc._errors import DeviceError
 
 POISON = 0xA5
 _EARLY_SHARE = 0.25  # of copies; running late hides a buffer that is reused too soon
@@ -31,6 +33,14 @@ _LONGEST_DELAY_S = 200e-6
 
 # One lock for all streams: a wait runs another stream's work, on any emulated device.
 _lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _fill_with_poison(address: int, nbytes: int) -> None:
@@ -53,12 +63,19 @@ class _EmuEvent(Event):
     def stamp(self) -> None:
         self.passed_at = time.perf_counter()
 
+    @property
+    def done(self) -> bool:
+        if self.passed_at is None and self._stream.is_early():  # or polling would never end
+            self.reach()
+        return self.passed_at is not None
+
     def synchronize(self) -> None:
         self._stream.dawdle()
         self.reach()
 
     def time(self) -> float:
-        assert self.passed_at is not None, "the event has not been waited for"
+        if self.passed_at is None:
+            raise DeviceError("The event has not passed yet. Call its synchronize() first.")
         return self.passed_at
 
 
@@ -74,9 +91,12 @@ class _EmuStream(Stream):
         if self._chance.random() < _DELAYED_SHARE:
             time.sleep(self._chance.uniform(0, _LONGEST_DELAY_S))
 
+    def is_early(self) -> bool:
+        return self._chance.random() < _EARLY_SHARE
+
     def enqueue(self, work: Callable[[], object]) -> None:
         self.work.append(work)
-        if self._chance.random() < _EARLY_SHARE:
+        if self.is_early():
             self.record().reach()
 
     def record(self) -> _EmuEvent:
@@ -105,12 +125,27 @@ class EmuBackend(CpuBackend):
         self.default_ncu = 2
         self.poison = _fill_with_poison
         self.seeds = random.Random(f"{os.environ.get('VPPACC_EMU_SEED', '0')}:{index}")
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._default_stream = self.create_stream()
 
     def properties(self) -> Properties:
         return dataclasses.replace(super().properties(), model="software emulation")
 
     def create_stream(self) -> Stream:
-        return _EmuStream(self)
+        stream = _EmuStream(self)
+        with _lock:
+            self._streams.add(stream)
+        return stream
+
+    def caller_stream(self) -> Stream:
+        stream = current_stream()
+        return stream if stream and stream._backend is self else self._default_stream
+
+    def synchronize(self) -> None:
+        with _lock:
+            streams = list(self._streams)
+        for stream in streams:
+            stream.synchronize()
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
         assert isinstance(stream, _EmuStream)

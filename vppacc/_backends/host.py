@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import mmap
 import os
-from pathlib import Path
+import threading
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from vppacc._backends.interface import Shape
+from vppacc._backends.machine import spare_memory, total_memory
 from vppacc._errors import OutOfMemory
 
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 ALIGNMENT = 256  # what cudaMalloc gives, so that kernels may assume the same everywhere
 _HUGE_PAGE = 2 << 20
-_WORTH_CHECKING = 64 << 20  # asking what is free costs more than a small allocation does
+_MOST_CREDIT = 64 << 20  # asking what is free costs more than a small allocation does
 
-_libc = ctypes.CDLL(None)
-_libc.posix_memalign.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.free.argtypes = [ctypes.c_void_p]
-_libc.free.restype = None
+_pointer, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+libc = ctypes.CDLL(None, use_errno=True)
+libc.posix_memalign.argtypes = [_pointer, _size, _size]
+libc.madvise.argtypes = [_pointer, _size, _int]
+libc.mincore.argtypes = [_pointer, _size, _pointer]
+libc.mmap.argtypes = [_pointer, _size, _int, _int, _int, ctypes.c_int64]
+libc.mmap.restype = ctypes.c_ssize_t
+libc.munmap.argtypes = [_pointer, _size]
+libc.free.argtypes = [_pointer]
+libc.free.restype = None
 
 
 class _Window(ctypes.c_ubyte * (1 << 47)):  # type: ignore[misc]
@@ -40,23 +46,16 @@ def host_view(address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -
     return np.ndarray(shape, dtype, window)
 
 
-def _meminfo(*fields: str) -> int:
-    lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
-    return sum(int(line[1]) << 10 for line in lines if line[0].rstrip(":") in fields)
+def alignment_for(nbytes: int) -> int:
+    """Whole pages suit direct I/O, and huge pages are quicker to fault in."""
+    return next((n for n in (_HUGE_PAGE, mmap.PAGESIZE) if nbytes >= n), ALIGNMENT)
 
 
-@functools.cache
-def total_memory() -> int:
-    """The machine's memory, or the limit of this process's control group if that is lower."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    group = Path("/sys/fs/cgroup")
-    membership = Path("/proc/self/cgroup")
-    if membership.exists():
-        group /= membership.read_text().rpartition("0::/")[2].strip()
-    for limit in (folder / "memory.max" for folder in (group, *group.parents)):
-        if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(limits)
+def _untouched_bytes(address: int, nbytes: int) -> int:
+    resident = np.zeros(nbytes // mmap.PAGESIZE, np.uint8)
+    start = address - address % mmap.PAGESIZE
+    libc.mincore(start, resident.size * mmap.PAGESIZE, resident.ctypes.data)
+    return (resident.size - int(np.count_nonzero(resident & 1))) * mmap.PAGESIZE
 
 
 class Heap:
@@ -69,41 +68,63 @@ class Heap:
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}
         self._held = 0
+        self._credit = 0  # what may be granted without asking the system again
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def available(self) -> int:
-        return max(0, min(_meminfo("MemAvailable", "SwapFree"), total_memory() - self._held))
+        """What the system has to spare, less what was granted and is yet to be touched."""
+        with self._lock:
+            promised = sum(_untouched_bytes(*block) for block in list(self._sizes.items()))
+            return max(0, min(spare_memory() - promised, total_memory() - self._held))
 
-    def require(self, nbytes: int) -> None:
-        """Raise `OutOfMemory` unless the machine has that much to spare."""
-        doubtful = nbytes >= _WORTH_CHECKING or self._held + nbytes > total_memory()
-        if doubtful and nbytes > (available := self.available()):
+    def grant(self, nbytes: int, allocate: Callable[[int], int]) -> int:
+        """Call `allocate` if the machine has that much to spare, else raise `OutOfMemory`."""
+        with self._lock:
+            if nbytes > self._credit:
+                self._credit = min(self._surplus_after(nbytes), _MOST_CREDIT)
+            else:
+                self._credit -= nbytes
+            address = allocate(nbytes)
+            self._sizes[address] = nbytes
+            self._held += nbytes
+            return address
+
+    def release(self, address: int, free: Callable[[int, int], None] | None = None) -> None:
+        """Stop counting a block. `free` gets its address and size under the lock: it is brief."""
+        with self._lock:
+            nbytes = self._sizes.pop(address)
+            self._held -= nbytes
+            if free:
+                free(address, nbytes)
+
+    def _surplus_after(self, nbytes: int) -> int:
+        available = min(spare_memory(), total_memory()) - self._held  # as if none were touched
+        if nbytes > available and nbytes > (available := self.available()):
             raise OutOfMemory(
                 f"{nbytes:,} bytes of host memory were asked for, and {available:,} are free. "
                 "Use smaller buffers, or keep fewer results."
             )
-
-    def add(self, address: int, nbytes: int) -> None:
-        self._sizes[address] = nbytes
-        self._held += nbytes
-
-    def remove(self, address: int) -> None:
-        nbytes = self._sizes.pop(address)
-        self._held -= nbytes
-
-    def allocate(self, nbytes: int) -> int:
-        self.require(nbytes)
-        alignment = next((n for n in (_HUGE_PAGE, mmap.PAGESIZE) if nbytes >= n), ALIGNMENT)
-        pointer = ctypes.c_void_p()
-        if _libc.posix_memalign(ctypes.byref(pointer), alignment, nbytes) or not pointer.value:
-            raise OutOfMemory(f"The system refused {nbytes:,} bytes. Use smaller buffers.")
-        if alignment == _HUGE_PAGE:
-            _libc.madvise(pointer, nbytes, mmap.MADV_HUGEPAGE)
-        self.add(pointer.value, nbytes)
-        return pointer.value
-
-    def free(self, address: int) -> None:
-        self.remove(address)
-        _libc.free(address)
+        return available - nbytes
 
 
 heap = Heap()
+
+
+def allocate_private(nbytes: int) -> int:
+    alignment = alignment_for(nbytes)
+    pointer = ctypes.c_void_p()
+    if libc.posix_memalign(ctypes.byref(pointer), alignment, nbytes) or not pointer.value:
+        raise OutOfMemory(f"The system refused {nbytes:,} bytes. Use smaller buffers.")
+    if alignment == _HUGE_PAGE:
+        libc.madvise(pointer, nbytes, mmap.MADV_HUGEPAGE)
+    return pointer.value
+
+
+def free_private(address: int, nbytes: int) -> None:
+    if nbytes >= mmap.PAGESIZE:  # the C library may keep the block, but need not keep its pages
+        libc.madvise(address, nbytes - nbytes % mmap.PAGESIZE, mmap.MADV_DONTNEED)
+    libc.free(address)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Space(enum.Enum):
 
     HOST = "host"  # page-locked where that makes copies faster
     DEVICE = "device"
+    SHARED = "shared"  # device memory that other processes can open, where not all of it is such
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,21 @@ class Properties:
     compute_capability: tuple[int, int] | None = None
 
 
+class Attachment(Protocol):
+    """Another process's memory, which stays open until the last reference goes."""
+
+    address: int
+
+
 class Event(ABC):
     """A point in a stream's work."""
 
     __slots__ = ()
+
+    @property
+    @abstractmethod
+    def done(self) -> bool:
+        """Whether the stream has passed this point. It does not block."""
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -53,6 +65,13 @@ class Event(ABC):
 
         Call it only once the event, or work ordered after it, has been waited for.
         """
+
+    def elapsed_since(self, start: Event) -> float:
+        """Wait for both events, and return the seconds from `start` to this one."""
+        start.synchronize()
+        self.synchronize()
+        began = start.time()
+        return self.time() - began
 
 
 class _Current(threading.local):
@@ -108,11 +127,16 @@ class Backend(ABC):
     default_ncu: int
     unified = False
     """Whether kernels work on host memory itself, so that nothing needs copying."""
+    queues_kernels = False
+    """Whether array operations return before they have run, so that memory outlives its arrays."""
+    shareable = Space.SHARED
+    """The space that `export` works on."""
     poison: Callable[[int, int], None] | None = None
     """If set, it is given the address and size of all memory that is handed out, new or reused."""
 
     def __init__(self, index: int) -> None:
         self.index = index
+        self.name = "cpu" if self.kind == "cpu" else f"{self.kind}:{index}"
 
     @abstractmethod
     def properties(self) -> Properties: ...
@@ -143,6 +167,25 @@ class Backend(ABC):
     @abstractmethod
     def create_stream(self) -> Stream:
         """A stream that is ordered against no other."""
+
+    @abstractmethod
+    def caller_stream(self) -> Stream:
+        """A stream that is ordered after the calling thread's current work on this device."""
+
+    def foreign_stream(self, stream: object) -> Stream:
+        """Another library's stream, which stays that library's."""
+        raise TypeError(f"Only a GPU has foreign streams, not {self.kind}. Use create_stream.")
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Block until all of this process's work on the device has ended."""
+
+    @abstractmethod
+    def export(self, address: int) -> bytes:
+        """At most 64 bytes by which another process can attach a whole allocation."""
+
+    @abstractmethod
+    def attach(self, exported: bytes, nbytes: int) -> Attachment: ...
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import time
+import weakref
 from collections import deque
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from vppacc._backends.host import ALIGNMENT
 from vppacc._backends.interface import Backend, Space
 from vppacc._errors import OutOfMemory
+from vppacc._memory import leaks
+from vppacc._memory.holds import Holds
 
 _CLASS_BITS = 3  # four size classes per doubling: rounding adds under 25%
 _SLACK_BUDGET = 256 << 20
+_PATROL_S = 0.1
+
+_Receipt: TypeAlias = tuple[int, int, int, bool]
+"""A block's address, capacity and slack, and whether it is in the shared space."""
 
 
 def size_class(nbytes: int) -> int:
@@ -32,6 +42,7 @@ class MemoryStats:
     system_allocations: int
     system_frees: int
     cache_hits: int
+    cache_limit: int
 
 
 class Lease:
@@ -40,36 +51,40 @@ class Lease:
     Arrays and unfinished copies each hold one, so a free block is never in use by a stream.
     """
 
-    __slots__ = ("_returned", "address", "capacity", "fresh", "slack")
+    __slots__ = ("__weakref__", "_receipt", "_returned", "address", "capacity", "fresh")
 
-    def __init__(
-        self, address: int, capacity: int, slack: int, fresh: bool, returned: deque[tuple[int, ...]]
-    ) -> None:
-        self.address = address
-        self.capacity = capacity
-        self.slack = slack
-        self.fresh = fresh
+    def __init__(self, receipt: _Receipt, fresh: bool, returned: deque[_Receipt]) -> None:
+        self._receipt = receipt
         self._returned = returned
+        self.address, self.capacity, _, _ = receipt
+        self.fresh = fresh
 
     def __del__(self) -> None:
         # This can run anywhere, even inside the cache, so it takes no lock.
-        self._returned.append((self.address, self.capacity, self.slack))
+        self._returned.append(self._receipt)
 
 
 class Cache:
-    def __init__(self, backend: Backend, space: Space, idle_limit: int) -> None:
+    def __init__(self, backend: Backend, space: Space, idle_limit: int, holds: Holds) -> None:
         self._backend = backend
         self._space = space
+        self._holds = holds
         self.idle_limit = idle_limit
+        self._start_empty()
+        _caches.add(weakref.ref(self, _caches.discard))
+
+    def _start_empty(self) -> None:
         self._lock = threading.Lock()
-        self._returned: deque[tuple[int, ...]] = deque()
-        self._idle: dict[int, list[int]] = {}  # by size class, the longest unused first
+        self._returned: deque[_Receipt] = deque()
+        # The cache's own space and the shared one, by size class, the longest unused first.
+        self._idle: tuple[dict[int, list[int]], ...] = ({}, {})
         self._in_use = self._cached = self._peak = 0
         self._allocations = self._frees = self._hits = 0
         self._slack = 0
         self._slack_budget = _SLACK_BUDGET
+        self._patrolled = False
 
-    def take(self, nbytes: int, room: int = 0) -> Lease:
+    def take(self, nbytes: int, room: int = 0, shared: bool = False) -> Lease:
         """Lease `nbytes`, in a block of class `room` if that is larger and can be afforded.
 
         Sizes that vary then share one class. The budget bounds the waste, which one huge buffer
@@ -83,74 +98,169 @@ class Cache:
                 capacity = room or ALIGNMENT
             else:
                 capacity, slack = size_class(nbytes), 0
-            idle = self._idle.get(capacity)
-            address = idle.pop() if idle else 0
-            if address:
+            idle = self._idle[shared].get(capacity)
+            lease = None
+            if idle:
                 self._hits += 1
                 self._cached -= capacity
-                self._lend(capacity, slack)
-        fresh = not address
-        if fresh:
-            address = self._allocate(capacity)
-            with self._lock:
-                self._allocations += 1
-                self._lend(capacity, slack)
-        lease = Lease(address, capacity, slack, fresh, self._returned)
+                lease = self._lend((idle.pop(), capacity, slack, shared), False)
+        if lease is None:
+            lease = self._lend_new(capacity, slack, shared)
+            self._patrol_if_needed()
         if self._cached > self.idle_limit:
             self.trim(self.idle_limit)
-        if self._backend.poison:
-            self._backend.poison(address, nbytes)
+        if self._backend.poison or leaks.watches:
+            self._mark(lease, nbytes)
         return lease
 
-    def preallocate(self, sizes: list[int]) -> None:
+    def preallocate(self, sizes: list[int], shared: bool = False) -> None:
         """Have idle blocks of all these sizes at once, as far as the idle limit allows."""
         held: list[Lease] = []
         total = 0
         for nbytes in sizes:
-            if held and total + nbytes > self.idle_limit:
+            if held and total + size_class(nbytes) > self.idle_limit:
                 break
-            held.append(self.take(nbytes))
+            held.append(self.take(nbytes, 0, shared))
             total += held[-1].capacity
         self._slack_budget = max(self._slack_budget, total)
+
+    def limit(self, idle_limit: int) -> None:
+        self.idle_limit = idle_limit
+        self.trim(idle_limit)
+        self._patrol_if_needed()
 
     def trim(self, keep: int = 0) -> None:
         """Give idle blocks back to the system, until at most `keep` bytes are cached."""
         surplus = []
         with self._lock:
             self._collect()
-            for capacity, idle in self._idle.items():
-                while idle and self._cached > keep:
-                    surplus.append(idle.pop())
-                    self._cached -= capacity
+            for space, classes in zip((self._space, Space.SHARED), self._idle, strict=True):
+                for capacity, idle in list(classes.items()):
+                    while idle and self._cached > keep:
+                        surplus.append((idle.pop(), space))
+                        self._cached -= capacity
+                    if not idle:
+                        del classes[capacity]
             self._frees += len(surplus)
-        for address in surplus:
-            self._backend.free(address, self._space)
+        for address, space in surplus:
+            self._backend.free(address, space)
 
     def stats(self) -> MemoryStats:
         self.trim(self.idle_limit)
         with self._lock:
             return MemoryStats(
-                self._in_use, self._cached, self._peak, self._allocations, self._frees, self._hits
+                in_use_bytes=self._in_use,
+                cached_bytes=self._cached,
+                peak_bytes=self._peak,
+                system_allocations=self._allocations,
+                system_frees=self._frees,
+                cache_hits=self._hits,
+                cache_limit=self.idle_limit,
             )
 
-    def _allocate(self, capacity: int) -> int:
+    def _lend_new(self, capacity: int, slack: int, shared: bool) -> Lease:
+        space = Space.SHARED if shared else self._space
         try:
-            return self._backend.allocate(capacity, self._space)
+            address = self._backend.allocate(capacity, space)
         except OutOfMemory:
-            self.trim()
-        return self._backend.allocate(capacity, self._space)
+            address = 0
+        if not address:
+            self._make_room()
+            address = self._backend.allocate(capacity, space)
+        with self._lock:
+            self._allocations += 1
+            return self._lend((address, capacity, slack, shared), True)
 
-    def _lend(self, capacity: int, slack: int) -> None:
-        self._slack += slack
-        self._in_use += capacity
+    def _make_room(self) -> None:
+        """Empty every cache of this memory: the host's serves all devices."""
+        for cache in _all_caches():
+            if cache is self or (cache._is_on_host() and self._is_on_host()):
+                cache._holds.settle(wait=True)
+                cache.trim()
+
+    def _is_on_host(self) -> bool:
+        return self._space is Space.HOST or self._backend.shareable is Space.SHARED
+
+    def _lend(self, receipt: _Receipt, fresh: bool) -> Lease:
+        self._in_use += receipt[1]
+        self._slack += receipt[2]
         if self._in_use > self._peak:
             self._peak = self._in_use
+        return Lease(receipt, fresh, self._returned)
+
+    def _mark(self, lease: Lease, nbytes: int) -> None:
+        if self._backend.poison:
+            self._backend.poison(lease.address, nbytes)
+        if leaks.watches:
+            leaks.note(lease, nbytes, self._backend.name, self._space is Space.HOST)
 
     def _collect(self) -> None:
         while self._returned:
-            address, capacity, slack = self._returned.popleft()
-            idle = self._idle[capacity] = self._idle.pop(capacity, [])
+            address, capacity, slack, shared = self._returned.popleft()
+            classes = self._idle[shared]
+            idle = classes[capacity] = classes.pop(capacity, [])
             idle.append(address)
             self._slack -= slack
             self._in_use -= capacity
             self._cached += capacity
+
+    def _patrol_if_needed(self) -> None:
+        """A finaliser cannot trim. A thread does, for as long as drops could pass the limit."""
+        with self._lock:
+            if self._patrolled or self._in_use + self._cached <= self.idle_limit:
+                return
+            self._patrolled = True
+        try:
+            threading.Thread(target=self._patrol, name="vppacc-trim", daemon=True).start()
+        except RuntimeError:  # no thread can be had, as at exit; allocations trim too
+            self._patrolled = False
+
+    def _patrol(self) -> None:
+        while True:
+            time.sleep(_PATROL_S)
+            self._holds.settle()
+            self.trim(self.idle_limit)
+            with self._lock:
+                if self._in_use + self._cached <= self.idle_limit:
+                    self._patrolled = False
+                    return
+
+
+class Bypass(Cache):
+    """Asks the system for each block, at its exact size, so that a sanitizer sees its bounds."""
+
+    def take(self, nbytes: int, room: int = 0, shared: bool = False) -> Lease:
+        self.trim()
+        lease = self._lend_new(nbytes or 1, 0, shared)
+        self._mark(lease, nbytes)
+        return lease
+
+    def limit(self, idle_limit: int) -> None:
+        pass
+
+
+def new_cache(backend: Backend, space: Space, idle_limit: int, holds: Holds) -> Cache:
+    if switched_on("VPPACC_NO_CACHE"):
+        return Bypass(backend, space, 0, holds)
+    return Cache(backend, space, idle_limit, holds)
+
+
+def switched_on(setting: str) -> bool:
+    return os.environ.get(setting, "") not in ("", "0")
+
+
+_caches: set[weakref.ref[Cache]] = set()
+
+
+def _all_caches() -> list[Cache]:
+    return [cache for reference in list(_caches) if (cache := reference())]
+
+
+def _leave_blocks_to_parent() -> None:
+    """Shared and pinned blocks are not a forked child's to reuse, and a lock may be held."""
+    for cache in _all_caches():
+        cache._holds.start_empty()
+        cache._start_empty()
+
+
+os.register_at_fork(after_in_child=_leave_blocks_to_parent)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from vppacc._backends.host import total_memory
 from vppacc._backends.interface import Backend, Kind, Space
-from vppacc._memory.cache import Cache, MemoryStats
+from vppacc._backends.machine import total_memory
+from vppacc._memory.cache import MemoryStats, new_cache
+from vppacc._memory.holds import Holds
 
 _IDLE_SHARE = 4  # a cache keeps at most a quarter of its memory idle
 
@@ -15,12 +16,13 @@ class Device:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._properties = backend.properties()
-        self._device_cache = Cache(backend, Space.DEVICE, self.total_memory // _IDLE_SHARE)
-        self._host_cache = (
-            self._device_cache
-            if backend.unified
-            else Cache(backend, Space.HOST, total_memory() // _IDLE_SHARE)
+        self._holds = holds = Holds(backend)
+        device_limit, host_limit = self.total_memory // _IDLE_SHARE, total_memory() // _IDLE_SHARE
+        self._device_cache = self._host_cache = new_cache(
+            backend, Space.DEVICE, device_limit, holds
         )
+        if not backend.unified:
+            self._host_cache = new_cache(backend, Space.HOST, host_limit, holds)
 
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.model}>"
@@ -40,7 +42,7 @@ class Device:
     @property
     def name(self) -> str:
         """What `get_device` takes to give this device, such as `"cuda:0"`."""
-        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
+        return self._backend.name
 
     @property
     def model(self) -> str:
