@@ -48,6 +48,8 @@ def advise(stats: Stats, efforts: Mapping[str, Effort], pipeline: Pipeline) -> s
         return "No stage is full: the run waits for its caller, or for the accelerator it follows."
     if slowest == "kernel":
         return _about_kernel(stats, effort, pipeline)
+    if slowest == "send" and _keeps_allocating(stats):
+        return "Most iterations allocate memory: give pools a capacity, or keep fewer results."
     if slowest in _BODIES:
         return _about_body(slowest, effort)
     if slowest in ("read", "write"):
@@ -64,6 +66,10 @@ def _about_limits(stats: Stats, slowest: str, pipeline: Pipeline) -> str | None:
     if pipeline.memory_limit and stats.peak_bytes > _MOSTLY * pipeline.memory_limit:
         return "No stage is full, but the memory is: raise memory_limit, or use smaller batches."
     return None
+
+
+def _keeps_allocating(stats: Stats) -> bool:
+    return stats.system_allocations > _MOSTLY * stats.iterations and stats.peak_bytes > _SMALL_COPY
 
 
 def _about_link(stage: str, mean_bytes: float) -> str:
