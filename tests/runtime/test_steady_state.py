@@ -1,0 +1,119 @@
+"""What a run asks of CUDA once it is warm: nothing that would stall a card, and few calls."""
+
+import itertools
+
+import pytest
+
+import vppacc as vpp
+from tests.runtime.kit import Caller, filled, increment, numbers, pinned_array, pools, run
+
+COUNT = 20_000
+SIZES = [COUNT, 7, 0, 18_000, 900, 1025, COUNT, 3000]
+LOCAL_CALLS = {"getDevice", "setDevice"}  # they only touch a thread's own variable
+
+
+@pytest.fixture
+def acc(gpu):
+    with Caller("cuda", ncu=2, depth=3) as accelerator:
+        yield accelerator
+
+
+def recorded(gpu, acc, items, send):
+    """The log of a second run."""
+    run(acc, items, send)
+    with gpu.record() as log:
+        run(acc, items, send)
+    return log
+
+
+@pytest.mark.parametrize("way_in", ["alloc_buf", "pageable", "strided", "pinned", "file"])
+@pytest.mark.parametrize("way_out", ["alloc_buf", "pageable", "file", "callback"])
+def test_nothing_stalls_the_card(gpu, acc, way_in, way_out, tmp_path):
+    src, dst = pools(acc, file_mode=vpp.h2c, capacity=COUNT)
+    source, target, pinned = tmp_path / "source", tmp_path / "target", pinned_array(COUNT)
+    numbers(COUNT).tofile(source)
+    acc.create_bufpool(vpp.output, capacity=4096)  # room for the small outputs that go ahead
+    make_input = {
+        "alloc_buf": lambda count: acc.alloc_buf(src, count),
+        "pageable": lambda count: acc.user_buf(src, numbers(count)),
+        "strided": lambda count: acc.user_buf(src, numbers(2 * count)[::2]),
+        "pinned": lambda count: acc.user_buf(src, pinned[:count]),
+        "file": lambda count: acc.file_buf(src, source, count),
+    }[way_in]
+
+    def make_output(count):
+        if way_out == "pageable":
+            return acc.user_buf(dst, numbers(count))
+        if way_out == "file":
+            return acc.file_buf(dst, target, count)
+        out = acc.alloc_buf(dst, count)
+        if way_out == "callback":
+            acc.custom_sync_outputs(lambda: acc.sync_output_to_file(out, target, append=True))
+        return out
+
+    def send(count):
+        acc.compute(lambda a, b: increment(a[:4], b[:4]), make_input(count), make_output(count))
+
+    log = recorded(gpu, acc, SIZES, send)
+    assert len(log.uploads) == len(log.kernels) == len(log.downloads) == len(SIZES) - 1
+    assert not log.stalls
+
+
+def test_a_returned_array_stalls_nothing(gpu):
+    with Caller("cuda", depth=1, ncu=1) as acc:
+        [src] = pools(acc, vpp.input)
+        log = recorded(
+            gpu, acc, SIZES, lambda n: acc.compute(lambda x: x.copy(), acc.alloc_buf(src, n))
+        )
+    assert log.downloads
+    assert not log.stalls
+
+
+def test_a_pinned_array_is_copied_from_where_it_is(gpu, acc):
+    [pool] = pools(acc, vpp.bidirectional)
+    array = pinned_array(8)
+    log = recorded(gpu, acc, [0], lambda _: acc.compute(len, acc.user_buf(pool, array)))
+    [upload], [download] = log.uploads, log.downloads
+    assert upload.reads[0][0] == download.writes[0][0] == array.ctypes.data
+
+
+@pytest.mark.parametrize("ncu", [1, 2])
+def test_a_kernel_is_not_ordered_against_its_neighbours_copies(gpu, ncu):
+    """The last upload is left out: uploads share a stream, so a kernel follows all earlier ones."""
+    sizes = range(1, 9)
+
+    def send(count):
+        acc.compute(increment, filled(acc, src, numbers(count)), acc.alloc_buf(dst, count))
+
+    with Caller("cuda", ncu=ncu) as acc:
+        src, dst = pools(acc)
+        log = recorded(gpu, acc, sizes, send)
+    uploads = sorted(log.uploads, key=lambda op: op.nbytes)
+    downloads = sorted(log.downloads, key=lambda op: op.nbytes)
+    kernels = sorted(log.kernels, key=lambda op: sum(end - start for start, end in op.writes))
+    iterations = list(zip(uploads, kernels, downloads, strict=True))
+    assert len(iterations) == len(sizes)
+    for (upload, kernel, download), (next_upload, next_kernel, _) in itertools.pairwise(iterations):
+        assert log.ordered(upload, kernel)
+        assert log.concurrent(kernel, next_upload, by="thread")
+        assert log.concurrent(download, next_kernel)
+        assert log.concurrent(download, next_upload)
+    copy_streams = {op.stream for op in uploads + downloads}
+    assert not [op for op in log.operations if op.kind == "wait" and op.stream in copy_streams]
+
+
+def test_an_iteration_takes_few_cuda_calls(gpu, acc):
+    """Two copies, a launch, and what orders and times them. Python pays for each call."""
+    src, dst = pools(acc, capacity=8)
+
+    def calls(iterations):
+        def send(_):
+            acc.compute(increment, acc.alloc_buf(src, 8), acc.alloc_buf(dst, 8))
+
+        return recorded(gpu, acc, range(iterations), send).counts
+
+    each = {name: round(count / 40) for name, count in (calls(50) - calls(10)).items()}
+    print(each)
+    local = sum(each.pop(name, 0) for name in LOCAL_CALLS)
+    assert sum(each.values()) <= 19, each
+    assert local <= 30
