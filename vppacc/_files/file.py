@@ -15,7 +15,7 @@ from vppacc._files.routes import Route, Routing
 class File:
     """A file that may be closed between uses. `open` gives a descriptor for it."""
 
-    __slots__ = ("identity", "name", "open", "regular", "stream")
+    __slots__ = ("__weakref__", "identity", "name", "open", "regular", "stream")
 
     def __init__(
         self,

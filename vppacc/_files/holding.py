@@ -30,7 +30,8 @@ class Holder:
         self._all: weakref.WeakSet[Descriptor] = weakref.WeakSet()
         self._recent: dict[tuple[Identity, int], Descriptor] = {}  # the longest unused first
         self._lasting: list[Descriptor] = []
-        self._duplicates = weakref.WeakValueDictionary[tuple[int, Identity, int], Descriptor]()
+        # Not the descriptors: a weak reference still finds an object while its __del__ closes it.
+        self._duplicates = weakref.WeakValueDictionary[tuple[int, str, Identity, int], File]()
 
     def adopt(
         self, fd: int, name: str, status: os.stat_result, identity: Identity, access: int
@@ -52,16 +53,17 @@ class Holder:
     def duplicate(self, fd: int, name: str, status: os.stat_result, flags: int) -> File:
         """Hold the caller's open file, for as long as the result lives."""
         identity = identity_of(fd, status)
-        key = fd, identity, flags
-        if (found := self._duplicates.get(key)) is None:
-            if flags & os.O_DIRECT and is_storage(status):
-                found = self._own(reopen(fd), name, status)
-                found.direct_fd = os.dup(fd)
-            else:
-                found = self._own(os.dup(fd), name, status)
-            self._duplicates[key] = found
-        descriptor = found
-        return File(name, status, identity, lambda: descriptor, is_stream(fd, status))
+        key = fd, name, identity, flags
+        if known := self._duplicates.get(key):
+            return known
+        if flags & os.O_DIRECT and is_storage(status):
+            descriptor = self._own(reopen(fd), name, status)
+            descriptor.direct_fd = os.dup(fd)
+        else:
+            descriptor = self._own(os.dup(fd), name, status)
+        file = File(name, status, identity, lambda: descriptor, is_stream(fd, status))
+        self._duplicates[key] = file
+        return file
 
     def holds(self, identity: Identity, access: int) -> bool:
         return (identity, access) in self._recent
