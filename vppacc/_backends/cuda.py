@@ -220,7 +220,6 @@ class _IpcMemory:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self.address and not is_finalizing():
             with contextlib.suppress(DeviceError):
-                self._backend.synchronize()  # a kernel may still be using it
                 self._backend.call(runtime.ipcCloseMemHandle, self.address)
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal, Protocol, Self, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from vppacc._errors import DeviceError
+
+T = TypeVar("T")
 Kind: TypeAlias = Literal["cpu", "emu", "cuda"]
 Shape: TypeAlias = tuple[int, ...]
 Dim3: TypeAlias = tuple[int, int, int]
@@ -180,6 +184,11 @@ class Backend(ABC):
     def synchronize(self) -> None:
         """Block until all of this process's work on the device has ended."""
 
+    def quiesce(self) -> None:
+        """Block until the device uses no memory. One that is lost uses none."""
+        with contextlib.suppress(DeviceError):
+            self.synchronize()
+
     @abstractmethod
     def export(self, address: int) -> bytes:
         """At most 64 bytes by which another process can attach a whole allocation."""
@@ -201,6 +210,10 @@ class Backend(ABC):
         `None` if the array lives elsewhere.
         """
         return None
+
+    def call(self, function: Callable[..., T], *args: object) -> T:
+        """Call `function` with this device current."""
+        return function(*args)
 
     def activate(self) -> None:  # noqa: B027
         """Make this the calling thread's current device, for good."""

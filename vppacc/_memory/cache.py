@@ -113,14 +113,14 @@ class Cache:
             self._mark(lease, nbytes)
         return lease
 
-    def preallocate(self, sizes: list[int], shared: bool = False) -> None:
+    def preallocate(self, sizes: list[int]) -> None:
         """Have idle blocks of all these sizes at once, as far as the idle limit allows."""
         held: list[Lease] = []
         total = 0
         for nbytes in sizes:
             if held and total + size_class(nbytes) > self.idle_limit:
                 break
-            held.append(self.take(nbytes, 0, shared))
+            held.append(self.take(nbytes))
             total += held[-1].capacity
         self._slack_budget = max(self._slack_budget, total)
 
@@ -254,6 +254,11 @@ _caches: set[weakref.ref[Cache]] = set()
 
 def _all_caches() -> list[Cache]:
     return [cache for reference in list(_caches) if (cache := reference())]
+
+
+def settle_all() -> None:
+    for cache in _all_caches():
+        cache._holds.settle(wait=True)
 
 
 def _leave_blocks_to_parent() -> None:

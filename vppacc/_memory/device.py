@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
-from vppacc._backends.interface import Backend, Kind, Space
+import math
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from vppacc._backends.interface import Backend, DeviceArray, Event, Kind, Space, Stream
 from vppacc._backends.machine import total_memory
-from vppacc._memory.cache import MemoryStats, new_cache
+from vppacc._errors import OutOfMemory, UsageError
+from vppacc._memory.allocation import Allocation, Opened
+from vppacc._memory.arguments import ShapeLike, plain_dtype, whole_number, whole_shape
+from vppacc._memory.buffers import BaseBuffer, DeviceBuffer, PinnedBuffer
+from vppacc._memory.cache import Cache, MemoryStats, new_cache, size_class
+from vppacc._memory.copying import host_array, is_on_gpu
+from vppacc._memory.handle import IpcHandle
 from vppacc._memory.holds import Holds
+from vppacc._memory.ledger import IpcError
 
 _IDLE_SHARE = 4  # a cache keeps at most a quarter of its memory idle
 
@@ -71,6 +84,130 @@ class Device:
     def free_memory(self) -> int:
         return self._backend.free_memory()
 
+    # Streams
+
+    def create_stream(self) -> Stream:
+        """A new stream, which is ordered against no other."""
+        return self._backend.create_stream()
+
+    def foreign_stream(self, stream: object) -> Stream:
+        """Use another library's stream on this GPU, or its pointer, without owning it."""
+        if not isinstance(stream, Stream):
+            return self._backend.foreign_stream(stream)
+        if stream._backend is not self._backend:
+            raise ValueError(f"The stream is on {stream._backend.name}. Use one of {self}.")
+        return stream
+
+    def synchronize(self) -> None:
+        """Block until all of this process's work on the device has ended."""
+        self._backend.synchronize()
+        self._holds.settle()
+
+    # Buffers
+
+    def allocate(self, shape: ShapeLike, dtype: DTypeLike = np.uint8) -> DeviceBuffer:
+        """Device memory, with whatever was in it before."""
+        dimensions, dtype = whole_shape(shape), plain_dtype(dtype)
+        allocation = self._allocate(math.prod(dimensions) * dtype.itemsize, pinned=False)
+        return DeviceBuffer(allocation, allocation.address, dimensions, dtype)
+
+    def allocate_pinned(self, shape: ShapeLike, dtype: DTypeLike = np.uint8) -> PinnedBuffer:
+        """Host memory that this device copies at full speed, and while the caller goes on."""
+        dimensions, dtype = whole_shape(shape), plain_dtype(dtype)
+        allocation = self._allocate(math.prod(dimensions) * dtype.itemsize, pinned=True)
+        return PinnedBuffer(allocation, allocation.address, dimensions, dtype)
+
+    def upload(self, data: Any, *, stream: Stream | None = None) -> DeviceBuffer:
+        """A new buffer with a copy of an array, bytes or any device's buffer."""
+        if not isinstance(data, BaseBuffer):
+            data = self.borrow(data) if is_on_gpu(data) else host_array(data)
+        buffer = self.allocate(data.shape, data.dtype)
+        buffer.copy_from(data, stream=stream)
+        return buffer
+
+    def borrow(self, array: Any) -> DeviceBuffer:
+        """A buffer over a contiguous array on this device, which it keeps alive.
+
+        It is ordered after the caller's current stream. Host arrays count as `cpu`'s and `emu`'s.
+        """
+        borrowed: tuple[DeviceArray, Event | None] | None = self._borrow(array)
+        on_host = not isinstance(array, DeviceBuffer) and not is_on_gpu(array)
+        if on_host and self._backend.xp is np:
+            borrowed = host_array(array), None
+        if not borrowed:
+            raise UsageError(f"The array is not on {self}. Move it there, or copy it with upload.")
+        if isinstance(array, DeviceBuffer):
+            return array.view(array.dtype, array.shape)
+        ours, arrival = borrowed
+        if not ours.flags.c_contiguous:
+            raise ValueError("The array is strided. Pass a contiguous one.")
+        allocation = Allocation(self, self._backend.address(ours), ours.nbytes, ours)
+        allocation.arrival = arrival
+        allocation.writable = not on_host or ours.flags.writeable
+        return DeviceBuffer(allocation, allocation.address, ours.shape, ours.dtype)
+
+    def foreign_buffer(
+        self, ptr: SupportsIndex, nbytes: SupportsIndex, owner: object = None
+    ) -> DeviceBuffer:
+        """Bytes at an address on this device, taken on trust. It keeps `owner` alive."""
+        nbytes = whole_number(nbytes, "nbytes")
+        allocation = Allocation(self, whole_number(ptr, "ptr", 1), nbytes, (owner,))
+        return DeviceBuffer(allocation, allocation.address, (nbytes,), np.dtype(np.uint8))
+
+    def open_ipc(self, handle: IpcHandle) -> DeviceBuffer:
+        """The memory that `export_ipc` named, to read and write. Close it to let it be reused."""
+        if not isinstance(handle, IpcHandle):
+            raise TypeError(f"A {type(handle).__name__} is no handle. Make one with IpcHandle.")
+        ticket, origin, offset, shape, dtype = handle._contents
+        if origin.partition(":")[0] != self.kind:
+            raise IpcError(f"The buffer is on {origin}, not {self}. Use get_device(handle.device).")
+        opened = Opened(self._backend, ticket)
+        allocation = Allocation(self, opened.address, opened.nbytes, opened)
+        return DeviceBuffer(allocation, opened.address + offset, shape, dtype)
+
+    def _allocate(self, nbytes: int, pinned: bool) -> Allocation:
+        if nbytes > (total := total_memory() if pinned else self.total_memory):
+            raise OutOfMemory(
+                f"{nbytes:,} bytes were asked for, and there are {total:,} in all. "
+                "Use smaller buffers."
+            )
+        self._holds.tidy()
+        lease = self._cache(pinned).take(nbytes, 0, self._shares(pinned))
+        return Allocation(self, lease.address, nbytes, lease)
+
+    def _borrow(self, array: object) -> tuple[DeviceArray, Event] | None:
+        """A buffer or a GPU's array, and the event after which it is written; if it lies here."""
+        if isinstance(array, DeviceBuffer):
+            return array._lend() if array.device is self else None
+        return self._backend.borrow(array)
+
+    # Accounts
+
     def memory_stats(self, *, pinned: bool = False) -> MemoryStats:
         """The accounts of this device's memory, or of the pinned host memory that serves it."""
-        return (self._host_cache if pinned else self._device_cache).stats()
+        self._holds.settle()
+        return self._cache(pinned).stats()
+
+    def preallocate(self, nbytes: int, count: int = 1, *, pinned: bool = False) -> None:
+        """Cache blocks for `count` buffers of that size, raising the cache's limit if need be."""
+        nbytes, count = whole_number(nbytes, "nbytes"), whole_number(count, "count")
+        held = [self._allocate(nbytes, pinned) for _ in range(count)]
+        cache = self._cache(pinned)
+        cache.limit(max(cache.idle_limit, len(held) * size_class(nbytes)))
+
+    def set_cache_limit(self, nbytes: int, *, pinned: bool = False) -> None:
+        """Keep at most this many idle bytes. At first it is a quarter of the memory."""
+        self._cache(pinned).limit(whole_number(nbytes, "nbytes"))
+
+    def trim(self) -> None:
+        """Give all idle device and pinned memory back to the system."""
+        self._holds.settle(wait=True)
+        self._device_cache.trim()
+        self._host_cache.trim()
+
+    def _cache(self, pinned: bool) -> Cache:
+        return self._host_cache if pinned else self._device_cache
+
+    def _shares(self, pinned: bool) -> bool:
+        """Whether users' buffers need the shared space, so that any of them can be exported."""
+        return not pinned and self._backend.shareable is Space.SHARED

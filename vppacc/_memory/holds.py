@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections import deque
 from typing import Protocol
@@ -64,7 +63,7 @@ class Holds:
     def settle(self, wait: bool = False) -> None:
         """Let go of all that is no longer used; with `wait`, once queued copies have ended."""
         if wait and self._uses:
-            self._wait_for_device()
+            self._backend.quiesce()
         self.poll(len(self._uses))
         if self._suspects:
             self._release_suspects()
@@ -72,13 +71,9 @@ class Holds:
     def _release_suspects(self) -> None:
         with self._suspects_lock:
             count, self._suspect_bytes = len(self._suspects), 0
-            self._wait_for_device()
+            self._backend.quiesce()
             for _ in range(count):
                 self._suspects.popleft()
-
-    def _wait_for_device(self) -> None:
-        with contextlib.suppress(DeviceError):  # a lost device uses nothing any more
-            self._backend.synchronize()
 
     @staticmethod
     def _has_ended(use: Use) -> bool:

@@ -1,0 +1,256 @@
+"""The buffers that users hold: device memory, and pinned host memory."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from vppacc._backends.host import ALIGNMENT, HostArray, host_view
+from vppacc._backends.interface import Backend, DeviceArray, Event, Shape, Stream
+from vppacc._errors import DeviceError, UsageError
+from vppacc._memory import copying
+from vppacc._memory.allocation import Allocation
+from vppacc._memory.arguments import ShapeLike, plain_dtype, whole_shape
+from vppacc._memory.handle import Contents, IpcHandle
+
+if TYPE_CHECKING:
+    from vppacc._memory.device import Device
+
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+
+
+class BaseBuffer:
+    """A contiguous, typed range of an allocation."""
+
+    __slots__ = ("__weakref__", "_allocation", "_device", "_dtype", "_lent", "_ptr", "_shape")
+    __iter__ = None
+
+    ALIGNMENT = ALIGNMENT
+    """A new buffer's `ptr` is a multiple of this, on every device."""
+
+    def __init__(self, allocation: Allocation, ptr: int, shape: Shape, dtype: np.dtype[Any]):
+        self._allocation: Allocation | None = allocation
+        self._device = allocation.device
+        self._ptr = ptr
+        self._shape = shape
+        self._dtype = dtype
+
+    def __repr__(self) -> str:
+        state = ", closed" if self.closed else ""
+        return f"<{type(self).__name__} {self._shape} of {self._dtype} on {self._device}{state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A buffer cannot be pickled. Send export_ipc() or to_numpy() instead.")
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self._shape) * self._dtype.itemsize
+
+    @property
+    def ptr(self) -> int:
+        """The address, for other libraries. Keep the buffer for as long as they queue work."""
+        self._open().exposed = True
+        return self._ptr
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("A buffer of shape () has no length.")
+        return self._shape[0]
+
+    def __getitem__(self, rows: slice) -> Self:
+        """A buffer over some of the same memory, which keeps all of it alive."""
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise TypeError("A buffer takes only slices such as [a:b]. Index its `array` instead.")
+        start, stop, _ = rows.indices(len(self))
+        row = self._shape[1:]
+        ptr = self._ptr + start * math.prod(row) * self._dtype.itemsize
+        return type(self)(self._open(), ptr, (max(0, stop - start), *row), self._dtype)
+
+    def view(self, dtype: DTypeLike, shape: ShapeLike | None = None) -> Self:
+        """The same bytes as other items: flat, unless a `shape` is given."""
+        dtype = plain_dtype(dtype)
+        shape = (self.nbytes // dtype.itemsize,) if shape is None else whole_shape(shape)
+        if math.prod(shape) * dtype.itemsize != self.nbytes:
+            raise ValueError(f"{self.nbytes:,} bytes are not {shape} items of {dtype}. Slice them.")
+        if self._ptr % dtype.alignment and self.nbytes:  # on a GPU, that would end the context
+            raise ValueError(
+                f"This slice is not aligned for {dtype}. "
+                f"Start it at a multiple of {dtype.alignment} bytes."
+            )
+        return type(self)(self._open(), self._ptr, shape, dtype)
+
+    # Copies
+
+    @overload
+    def copy_from(self, source: Any, *, stream: None = None) -> None: ...
+    @overload
+    def copy_from(self, source: Any, *, stream: Stream) -> Event: ...
+    def copy_from(self, source: Any, *, stream: Stream | None = None) -> Event | None:
+        """Fill it from a buffer, an array or bytes of the same size.
+
+        With a `stream` the copy is only queued, and its end is returned.
+        """
+        return _copy(self._side(written=True), self._other_side(source, written=False), stream)
+
+    @overload
+    def copy_to(self, target: Any, *, stream: None = None) -> None: ...
+    @overload
+    def copy_to(self, target: Any, *, stream: Stream) -> Event: ...
+    def copy_to(self, target: Any, *, stream: Stream | None = None) -> Event | None:
+        """The reverse of `copy_from`."""
+        return _copy(self._other_side(target, written=True), self._side(written=False), stream)
+
+    def to_numpy(self) -> HostArray:
+        """A copy in ordinary host memory."""
+        array = np.empty(self._shape, self._dtype)
+        self.copy_to(array)
+        return array
+
+    def _side(self, written: bool) -> copying.Side:
+        allocation = self._open()
+        if written and not allocation.writable:
+            raise ValueError("The target borrows a read-only array. Pass a writable one.")
+        owner, gpu = allocation.owner, self._gpu()
+        return copying.Side(self._ptr, self.nbytes, self._dtype, owner, allocation, gpu)
+
+    def _other_side(self, other: Any, written: bool) -> copying.Side:
+        if not isinstance(other, BaseBuffer):
+            if not copying.is_on_gpu(other):
+                return copying.host_side(copying.host_array(other), written)
+            other = self._device.borrow(other)
+        return other._side(written)  # type: ignore[no-any-return]
+
+    def _gpu(self) -> Backend | None:
+        """Its back end, if the host cannot touch this memory."""
+        return None
+
+    # Other libraries
+
+    @property
+    def array(self) -> DeviceArray:
+        """The same memory as an array: CuPy's on a GPU, else NumPy's.
+
+        The caller's current stream, or for NumPy the caller, waits for the buffer's queued copies.
+        """
+        allocation = self._open()
+        allocation.exposed = True
+        if gpu := self._gpu():
+            allocation.precede(gpu.caller_stream())
+        else:
+            allocation.wait()
+        return self._as_array()
+
+    def _as_array(self) -> DeviceArray:
+        allocation = self._open()
+        if gpu := self._gpu():
+            return gpu.view(self._ptr, self._shape, self._dtype, allocation)
+        array = host_view(self._ptr, self._shape, self._dtype, allocation)
+        array.setflags(write=allocation.writable)
+        return array
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
+        if self._gpu():
+            raise TypeError("The buffer is on a GPU. Use to_numpy() for a copy, or `array`.")
+        return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (_DLPACK_CUDA, self._device.index) if self._gpu() else (_DLPACK_CPU, 0)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._device._backend.call(partial(self.array.__dlpack__, **options))
+
+    # The end
+
+    @property
+    def closed(self) -> bool:
+        return self._allocation is None
+
+    def close(self) -> None:
+        """Wait for its queued copies and let go. Slices and arrays over it stay valid."""
+        if self._allocation:
+            with contextlib.suppress(DeviceError, UsageError):  # lost, or another process's
+                self._open().wait()
+            self._allocation = None
+            self._device._holds.poll()
+
+    def __enter__(self) -> Self:
+        self._open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _open(self) -> Allocation:
+        if (allocation := self._allocation) is None:
+            raise UsageError("This buffer is closed. Use it inside its `with` block.")
+        allocation.check_process()
+        return allocation
+
+
+def _copy(target: copying.Side, source: copying.Side, stream: Stream | None) -> Event | None:
+    if stream is not None:
+        return copying.copy_later(target, source, stream)
+    copying.copy_now(target, source)
+    return None
+
+
+class PinnedBuffer(BaseBuffer):
+    """Host memory that a device copies at full speed, from `Device.allocate_pinned`."""
+
+    __slots__ = ()
+
+
+class DeviceBuffer(BaseBuffer):
+    """Memory on a device, from `Device.allocate`, `upload`, `borrow` or `open_ipc`.
+
+    It is freed once it, its slices and the arrays over them are all dropped or closed, and no
+    stream or process still uses it.
+    """
+
+    __slots__ = ()
+
+    def export_ipc(self) -> IpcHandle:
+        """Wait for the device, and return a handle that is good while this memory is held."""
+        allocation = self._open()
+        ticket = allocation.export()
+        allocation.wait()
+        self._device._backend.synchronize()
+        offset = self._ptr - allocation.address
+        return IpcHandle(
+            Contents(ticket, self._device.name, offset, self._shape, self._dtype).pack()
+        )
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self._gpu():
+            raise AttributeError("Only a buffer on a GPU has __cuda_array_interface__.")
+        self._lent = self._open()  # the consumer keeps this object, which may then be closed
+        self._lent.wait()  # and may ignore the stream
+        return dict(self._device._backend.call(getattr, self.array, "__cuda_array_interface__"))
+
+    def _gpu(self) -> Backend | None:
+        backend = self._device._backend
+        return None if backend.xp is np else backend
+
+    def _lend(self) -> tuple[DeviceArray, Event]:
+        """For the runtime, which holds the array until its work on it has ended."""
+        stream = self._device._backend.caller_stream()
+        self._open().precede(stream)
+        return self._as_array(), stream.record()

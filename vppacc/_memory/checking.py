@@ -1,0 +1,52 @@
+"""The leak check: around a block of code, or over a whole program."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Iterator
+
+from vppacc._memory.cache import settle_all, switched_on
+from vppacc._memory.leaks import LeakError, Watch, watches
+
+
+@contextlib.contextmanager
+def leak_check() -> Iterator[None]:
+    """Raise `LeakError` at the block's end if memory that any thread allocated in it is alive.
+
+    It covers buffers, an accelerator's memory, and the results that are kept from one.
+    """
+    watch: Watch = {}
+    watches[id(watch)] = watch
+    try:
+        yield
+    finally:
+        del watches[id(watch)]
+    if watch:
+        settle_all()
+    if watch:
+        gc.collect()
+        settle_all()
+    if leaks := list(watch.values()):
+        raise LeakError(leaks)
+
+
+def _check_until_exit() -> None:
+    check, pid = leak_check(), os.getpid()
+
+    @atexit.register
+    def report() -> None:
+        try:
+            check.__exit__(None, None, None)
+        except LeakError as error:
+            if os.getpid() == pid:
+                print(f"vppacc: at exit, {error}", file=sys.stderr)
+
+    check.__enter__()
+
+
+if switched_on("VPPACC_LEAK_CHECK"):
+    _check_until_exit()
