@@ -113,7 +113,6 @@ def test_an_iteration_takes_few_cuda_calls(gpu, acc):
         return recorded(gpu, acc, range(iterations), send).counts
 
     each = {name: round(count / 40) for name, count in (calls(50) - calls(10)).items()}
-    print(each)
     local = sum(each.pop(name, 0) for name in LOCAL_CALLS)
     assert sum(each.values()) <= 19, each
-    assert local <= 30
+    assert local <= 24
