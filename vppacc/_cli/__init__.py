@@ -7,7 +7,9 @@ exit status. Only the chosen one is imported.
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -26,6 +28,7 @@ _COMMANDS = {
     "decompress": ("lz4", "decompress any LZ4 files"),
     "filter": ("filter", "drop one value from files of numbers"),
     "devices": ("devices", "list the devices, and say why a GPU is not usable"),
+    "bench": ("bench", "measure the link, and a pipeline's share of it at each batch size"),
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -38,6 +41,7 @@ class _Stopped(KeyboardInterrupt):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # spares the exit 10 ms of looking for garbage
     try:
         with _unwinding_on_signals(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: messages.complain(str(message))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, BinaryIO, SupportsFloat
 
@@ -16,7 +17,7 @@ from vppacc.filters.file_filter._compaction import compact
 from vppacc.filters.file_filter._rule import Rule, rule_for
 
 # A GPU's link wants long copies; a core wants its batches in the cache.
-_BATCH_SIZES = {"cuda": 16 << 20, "cpu": 2 << 20, "emu": 1 << 20}
+_BATCH_SIZES = {"cuda": 16 << 20, "cpu": 4 << 20, "emu": 1 << 20}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class FileFilter(vpp.VPP_ACC):
 
     `batch_size` is the most input bytes in an iteration. The other options are `VPP_ACC`'s.
     """
+
+    NCU = 2  # more would only wait for the one output file, and hold memory meanwhile
 
     def __init__(
         self, device: Any = None, *, batch_size: int | None = None, **options: Any
@@ -70,30 +73,38 @@ class FileFilter(vpp.VPP_ACC):
     ) -> Counts:
         target_pool = self.create_bufpool(vpp.output, mode, dtype=rule.bits)
         count_pool = self.create_bufpool(vpp.output, dtype=np.int64)
-        read = kept = 0
+        sent = received = kept = 0
+        all_sent = False
 
         def send() -> bool:
-            nonlocal read
+            nonlocal sent, all_sent
             if (source := next(batches, None)) is None:
+                all_sent = True
                 return False
-            read += len(source)
+            sent += len(source)
             target = self.alloc_buf(target_pool, len(source))
             count = self.alloc_buf(count_pool, 1)
 
             def sync() -> None:
-                nonlocal kept
                 self.sync_output(count).result()
-                kept += int(count[0])
                 self.sync_output_to_file(target, output, count[0], append=True)
 
+            self.set_handle(len(source))
             self.custom_sync_outputs(sync)
             self.compute(source, target, count, rule)
             return True
 
+        def receive() -> None:
+            nonlocal received, kept
+            received += self.get_handle()
+            kept += int(self.get_buf(count_pool)[0])
+
         self.send_while(send)
-        self.receive_all()
+        self.receive_all(receive)
         self.join()
-        return Counts(read, kept)
+        if not all_sent or received < sent:  # `join` is silent, but a part must not pass for all
+            raise CancelledError("The filter was cancelled, so its output is incomplete.")
+        return Counts(received, kept)
 
 
 def _as_list(sources: Any) -> list[File]:

@@ -15,6 +15,8 @@ import vppacc as vpp
 from vppacc.filters._output import PATH_TYPES, File, Path, name_of
 from vppacc.filters._streams import is_plain, read_into
 
+_TINY = 32 << 10
+
 
 class Batcher:
     """Makes the input buffers of one run. Take each from `batches` in a send body of its own."""
@@ -24,33 +26,67 @@ class Batcher:
     ) -> None:
         self._acc = acc
         self._dtype = dtype
+        self._itemsize = dtype.itemsize
+        self._batch_size = batch_size
         self._batch_items = max(1, batch_size // dtype.itemsize)
         bits = f"u{dtype.itemsize}"
         self._file_pool = acc.create_bufpool(vpp.input, mode, dtype=bits)
-        self._stream_pool = acc.create_bufpool(vpp.input, dtype=bits)
+        self._host_pool = acc.create_bufpool(vpp.input, dtype=bits)
+        # The batch that is being packed is either files tied to a buffer, or bytes gathered here.
+        self._tied: vpp.Buffer | None = None
+        self._gathered = bytearray()
+        self._packed_bytes = 0
 
     def batches(self, files: Iterable[File]) -> Iterator[vpp.Buffer]:
-        packed, items = None, 0
         for file in files:
-            count = self._items_to_pack(file) if isinstance(file, PATH_TYPES) else None
-            if packed is not None and (count is None or items + count > self._batch_items):
-                yield packed
-                packed, items = None, 0
-            if count:
-                packed = self._acc.file_buf(self._file_pool, file, count)
-                items += count
-            elif count is None:
-                yield from self._pieces(file)
-        if packed is not None:
-            yield packed
+            if isinstance(file, PATH_TYPES) and self._fits(status := os.stat(file)):
+                if self._packed_bytes + status.st_size > self._batch_size:
+                    yield from self._flush()
+                if self._gather(file, status.st_size):
+                    continue
+                if _has_true_size(status):
+                    yield from self._tie(file, status.st_size)
+                    continue
+            yield from self._flush()
+            yield from self._pieces(file)
+        yield from self._flush()
 
-    def _items_to_pack(self, path: Path) -> int | None:
-        """`None` unless this is a regular file that fits in a batch."""
-        status = os.stat(path)
-        if not _has_true_size(status):
-            return 0 if stat.S_ISREG(status.st_mode) and _is_empty(path) else None
-        count = self._whole_items(status.st_size, path)
-        return count if count <= self._batch_items else None
+    def _fits(self, status: os.stat_result) -> bool:
+        return stat.S_ISREG(status.st_mode) and status.st_size <= self._batch_size
+
+    def _gather(self, path: Path, size: int) -> bool:
+        """Read a tiny file here and now, which takes a third of the time that tying it does."""
+        if size > _TINY or (size and self._tied is not None):
+            return False
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            data = os.read(fd, size + 1)
+        except OSError:  # the slow way reports it, with the file's name
+            return False
+        finally:
+            os.close(fd)
+        if len(data) != size:
+            return False
+        self._whole_items(size, path)
+        self._gathered += data
+        self._packed_bytes += size
+        return True
+
+    def _tie(self, path: Path, size: int) -> Iterator[vpp.Buffer]:
+        if self._gathered:
+            yield from self._flush()
+        self._tied = self._acc.file_buf(self._file_pool, path, self._whole_items(size, path))
+        self._packed_bytes += size
+
+    def _flush(self) -> Iterator[vpp.Buffer]:
+        """The batch that is being packed, if there is one."""
+        buffer = self._tied
+        if self._gathered:
+            buffer = self._acc.alloc_buf(self._host_pool, self._packed_bytes // self._itemsize)
+            buffer.host.data.cast("B")[:] = self._gathered
+        self._tied, self._gathered, self._packed_bytes = None, bytearray(), 0
+        if buffer is not None:
+            yield buffer
 
     def _pieces(self, file: File) -> Iterator[vpp.Buffer]:
         if isinstance(file, PATH_TYPES):
@@ -72,15 +108,15 @@ class Batcher:
     def _stream(self, file: BinaryIO) -> Iterator[vpp.Buffer]:
         nbytes, count = 0, self._batch_items
         while count == self._batch_items:
-            buffer = self._acc.alloc_buf(self._stream_pool, self._batch_items)
+            buffer = self._acc.alloc_buf(self._host_pool, self._batch_items)
             filled = read_into(file, buffer.host.data.cast("B"))
             nbytes += filled
             self._whole_items(nbytes, file)
-            count = filled // self._dtype.itemsize
+            count = filled // self._itemsize
             yield buffer[:count]
 
     def _whole_items(self, nbytes: int, file: File) -> int:
-        items, left_over = divmod(nbytes, self._dtype.itemsize)
+        items, left_over = divmod(nbytes, self._itemsize)
         if left_over:
             cause = f"{nbytes:,} bytes are not a whole number of {self._dtype} items"
             raise OSError(errno.EINVAL, f"{cause}. Check the dtype", name_of(file))
@@ -91,8 +127,3 @@ def _has_true_size(status: os.stat_result) -> bool:
     """Files in /proc claim to be empty, and those in /sys to fill a page."""
     doubtful = not status.st_blocks and status.st_size in (0, mmap.PAGESIZE)
     return stat.S_ISREG(status.st_mode) and not doubtful
-
-
-def _is_empty(path: Path) -> bool:
-    with open(path, "rb", buffering=0) as file:
-        return not read_into(file, memoryview(bytearray(mmap.PAGESIZE)))

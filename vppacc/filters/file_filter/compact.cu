@@ -21,6 +21,12 @@ template <class Item> __device__ __forceinline__ Item item_of(const uint4& vecto
   return items[index];
 }
 
+// Makes the compiler forget what it has derived from `vector`. Unpacked items that it kept for
+// later would not fit in the registers.
+__device__ __forceinline__ void forget_items(uint4& vector) {
+  asm volatile("" : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w));
+}
+
 // How many items lie between the last 16-byte boundary and `address`.
 template <class Item> __device__ __forceinline__ int misalignment(const Item* address) {
   return reinterpret_cast<size_t>(address) / sizeof(Item) % PER_VECTOR<Item>;
@@ -55,35 +61,28 @@ __device__ __forceinline__ Count look_back(const volatile Status* statuses, Coun
   return sum;
 }
 
-// The vector that starts at item `first`. What lies outside the source reads as `padding`.
-template <class Item>
-__device__ __forceinline__ uint4 load_edge(const Item* source, Count size, Count first,
-                                           Item padding) {
-  Item items[PER_VECTOR<Item>];
-#pragma unroll
-  for (int i = 0; i < PER_VECTOR<Item>; i++)
-    items[i] = first + i >= 0 && first + i < size ? source[first + i] : padding;
-  uint4 vector;
-  memcpy(&vector, items, sizeof vector);
-  return vector;
-}
-
-// A warp takes a contiguous part of the tile, in rows of one vector for each lane.
+// A warp takes a contiguous part of the tile, in rows of one vector for each lane. What lies
+// outside the source reads as `padding`.
 template <class Item>
 __device__ __forceinline__ void load_rows(uint4 (&rows)[ROWS], const Item* source, Count size,
-                                          Count tile, Item padding) {
-  constexpr int ROW_ITEMS = WARP * PER_VECTOR<Item>;
-  const Count part = tile * WARPS + threadIdx.x / WARP;
-  const Count start = part * ROWS * ROW_ITEMS - misalignment(source);
-  const Count first = start + threadIdx.x % WARP * PER_VECTOR<Item>;
-  if (start >= 0 && start + ROWS * ROW_ITEMS <= size) {
-    const uint4* vectors = reinterpret_cast<const uint4*>(source + first);
+                                          Count tile, Item padding, uint4* staged) {
+  constexpr int PART_ITEMS = ROWS * WARP * PER_VECTOR<Item>;
+  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+  const Count first = (tile * WARPS + warp) * PART_ITEMS - misalignment(source);
+  if (first >= 0 && first + PART_ITEMS <= size) {
+    const uint4* part = reinterpret_cast<const uint4*>(source + first);
 #pragma unroll
-    for (int row = 0; row < ROWS; row++) rows[row] = __ldcs(vectors + row * WARP);
+    for (int row = 0; row < ROWS; row++) rows[row] = __ldcs(part + row * WARP + lane);
   } else {
+    uint4* part = staged + warp * ROWS * WARP;
+#pragma unroll 8
+    for (int i = lane; i < PART_ITEMS; i += WARP) {
+      const bool inside = first + i >= 0 && first + i < size;
+      reinterpret_cast<Item*>(part)[i] = inside ? source[first + i] : padding;
+    }
+    __syncwarp();
 #pragma unroll
-    for (int row = 0; row < ROWS; row++)
-      rows[row] = load_edge(source, size, first + row * ROW_ITEMS, padding);
+    for (int row = 0; row < ROWS; row++) rows[row] = part[row * WARP + lane];
   }
 }
 
@@ -144,12 +143,13 @@ __global__ void __launch_bounds__(THREADS, 4)
   const Count tile = ticket;
 
   uint4 rows[ROWS];
-  load_rows(rows, source, size, tile, rule.a_dropped_item());
+  load_rows(rows, source, size, tile, rule.a_dropped_item(), staged);
   int places[ROWS] = {};
 #pragma unroll
   for (int row = 0; row < ROWS; row++) {
 #pragma unroll
-    for (int i = 0; i < PER_VECTOR<Item>; i++) places[row] += rule.keeps(item_of<Item>(rows[row], i));
+    for (int i = 0; i < PER_VECTOR<Item>; i++)
+      places[row] += rule.keeps(item_of<Item>(rows[row], i));
   }
   const int kept_by_warp = scan_rows(places, lane);
   if (lane == 0) warp_counts[warp] = kept_by_warp;
@@ -178,6 +178,7 @@ __global__ void __launch_bounds__(THREADS, 4)
   const int shift = misalignment(destination);
 #pragma unroll
   for (int row = 0; row < ROWS; row++) {
+    forget_items(rows[row]);
     Item* place = reinterpret_cast<Item*>(staged) + shift + kept_before_warp + places[row];
 #pragma unroll
     for (int i = 0; i < PER_VECTOR<Item>; i++) {
