@@ -7,6 +7,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 from vppacc._cli import messages, options
@@ -37,10 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         help="write to standard output",
     )
     options.add_job_options(parser)
+    parser.add_argument(
+        "--skip-existing", action="store_true", help="leave out the files whose output exists"
+    )
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="work on a Dask cluster that shares these files"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    pairs = _pairs(args)
+    pairs = _unfinished(_pairs(args), args.quiet) if args.skip_existing else _pairs(args)
+    if args.scheduler is not None:
+        from vppacc._cli import cluster  # Dask is optional, and slow to import
+
+        summarise = partial(_summary, args.command)
+        return cluster.run(_ACCELERATORS[args.command], pairs, args, summarise)
     device = options.choose_device(args.device, [source for source, _ in pairs])
     with _ACCELERATORS[args.command](device) as acc:
         start = time.perf_counter()
@@ -70,6 +82,14 @@ def _pairs(args: argparse.Namespace) -> list[tuple[File, File]]:
         (options.input_file(name), options.output_file(output, to_terminal))
         for name, output in zip(names, outputs, strict=True)
     ]
+
+
+def _unfinished(pairs: list[tuple[File, File]], quiet: bool) -> list[tuple[File, File]]:
+    """An output appears only when it is complete."""
+    left = [pair for pair in pairs if not (isinstance(pair[1], str) and os.path.isfile(pair[1]))]
+    if len(left) < len(pairs) and not quiet:
+        messages.say(f"{len(pairs) - len(left):,} skipped")
+    return left
 
 
 def _default_output(command: str, name: str) -> str:

@@ -1,0 +1,127 @@
+"""`--scheduler`: `compress` and `decompress` on the workers of a Dask cluster."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
+
+from tqdm import tqdm
+
+import vppacc as vpp
+from vppacc._cli import messages
+from vppacc.filters import lz4
+from vppacc.filters._output import File, name_of
+
+try:
+    from distributed import Client
+
+    from vppacc import cluster
+except ModuleNotFoundError as error:
+    raise vpp.Error(f"--scheduler needs Dask ({error}). Install vppacc[cluster]") from None
+
+_Pair: TypeAlias = tuple[Path, Path]
+_Accelerator: TypeAlias = lz4.Compressor | lz4.Decompressor
+
+_CONNECT_S = 10
+_OF_THIS_PROCESS = ("/dev/fd/", "/dev/std", "/proc/")
+
+
+def run(
+    accelerator: type[_Accelerator],
+    files: list[tuple[File, File]],
+    args: argparse.Namespace,
+    summarise: Callable[[list[lz4.Outcome], float], str],
+) -> int:
+    if args.stats or args.trace is not None:
+        raise ValueError("--stats and --trace show one process. Leave them out, or --scheduler")
+    pairs = [(_shared(source), _shared(target)) for source, target in files]
+    done: list[lz4.Outcome] = []
+    failed: list[Path] = []
+
+    def record(outcome: cluster.Outcome[_Pair]) -> None:
+        bar.update()
+        if outcome.error is None:
+            done.append(outcome.result)
+        else:
+            failed.append(outcome.item[0])
+            bar.clear()
+            _report(outcome.item[0], outcome.error)
+
+    with (
+        Client(args.scheduler, timeout=_CONNECT_S) as client,
+        tqdm(total=len(pairs), unit="file", leave=False, disable=args.quiet or None) as bar,
+    ):
+        if pairs and not client.nthreads() and not args.quiet:
+            messages.complain(f"waiting for a worker to join {args.scheduler}")
+        start = time.perf_counter()
+        cluster.run(
+            client,
+            partial(accelerator, args.device),
+            partial(_convert, mode=args.mode),
+            _permitted(pairs, args.force, refuse=record),
+            on_outcome=record,
+        )
+        seconds = time.perf_counter() - start
+    if done and not args.quiet:
+        messages.say(messages.printable(f"{summarise(done, seconds)} on {args.scheduler}"))
+    if failed and not args.quiet:
+        messages.say(messages.printable(f"{len(failed):,} failed: {', '.join(map(str, failed))}"))
+    return 1 if failed else 0
+
+
+def _shared(file: File) -> Path:
+    """A name that means the same on a worker."""
+    if isinstance(file, str) and not os.path.abspath(file).startswith(_OF_THIS_PROCESS):
+        status = _status(file)
+        if file and (not status or stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            return Path(file)
+    raise ValueError(
+        f"{name_of(file) or repr('')}: The workers cannot reach it. "
+        "With --scheduler, name regular files on shared storage"
+    )
+
+
+def _status(path: str | Path) -> os.stat_result | None:
+    with contextlib.suppress(OSError):  # the worker reports that
+        return os.stat(path)
+    return None
+
+
+def _permitted(
+    pairs: list[_Pair], force: bool, refuse: Callable[[cluster.Outcome[_Pair]], None]
+) -> Iterator[_Pair]:
+    """What may be replaced is settled here: to a worker, a first attempt's output is in the way."""
+    statuses = (_status(source) for source, _ in pairs)
+    inputs = {(status.st_dev, status.st_ino) for status in statuses if status}
+    for pair in pairs:
+        old = _status(target := pair[1])
+        if old and (old.st_dev, old.st_ino) in inputs:
+            cause = "This input is also the output. Choose another output"
+            refuse(cluster.Outcome(pair, error=OSError(errno.EINVAL, cause, target)))
+        elif old and not force:
+            refuse(cluster.Outcome(pair, error=OSError(errno.EEXIST, "It exists", target)))
+        else:
+            yield pair
+
+
+def _convert(
+    acc: _Accelerator, pairs: list[_Pair], mode: vpp.FileMode
+) -> Iterator[lz4.Outcome | Exception]:
+    with contextlib.closing(acc.convert_many(pairs, mode=mode, overwrite=True)) as outcomes:
+        for outcome in outcomes:
+            yield outcome.error or outcome
+
+
+def _report(source: Path, error: Exception) -> None:
+    if isinstance(error, OSError | lz4.FrameError):  # these name their file
+        messages.report(error)
+    else:
+        messages.complain(f"{source}: {error}")
