@@ -24,10 +24,9 @@ from vppacc.filters import atomic_output
 SOURCE = """
 template <bool HORIZONTAL, bool VERTICAL>
 __global__ void flip(const unsigned char* src, unsigned char* dst,
-                     size_t height, size_t width, size_t pixel_bytes) {
-  size_t x = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (x >= width) return;
-  for (size_t y = blockIdx.y; y < height; y += gridDim.y) {
+                     size_t width, size_t pixel_bytes) {
+  size_t y = blockIdx.x, height = gridDim.x;  // a block for each row
+  for (size_t x = threadIdx.x; x < width; x += blockDim.x) {
     size_t from = (VERTICAL ? height - 1 - y : y) * width + (HORIZONTAL ? width - 1 - x : x);
     size_t to = y * width + x;
     for (size_t i = 0; i < pixel_bytes; ++i)
@@ -41,8 +40,7 @@ KERNELS = {
     "both": vpp.Kernel(SOURCE, "flip<true, true>"),
     "copy": vpp.Kernel(SOURCE, "flip<false, false>"),
 }
-BLOCK = 256
-MOST_GRID_ROWS = 65535
+BLOCK = 128
 BANDS = 3
 
 
@@ -51,8 +49,7 @@ class Flip(vpp.VPP_ACC):
 
     def kernel(self, flip: str, src: Any, dst: Any) -> None:
         height, width, pixel_bytes = src.shape
-        grid = -(-width // BLOCK), min(height, MOST_GRID_ROWS)
-        KERNELS[flip](grid, BLOCK, (src, dst, height, width, pixel_bytes))
+        KERNELS[flip](height, BLOCK, (src, dst, width, pixel_bytes))
 
 
 def flip_all(

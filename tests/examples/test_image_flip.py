@@ -47,14 +47,6 @@ def test_results_equal_pillows(device, flip):
             assert results == [pillows(image, flip) for image in images]
 
 
-def test_an_image_may_be_taller_than_a_grid(monkeypatch):
-    monkeypatch.setattr(image_flip, "MOST_GRID_ROWS", 3)
-    image, results = noise("RGB", (3, 10)), []
-    with image_flip.Flip() as acc:
-        image_flip.flip_all(acc, [image], "both", "planes", results.append)
-    assert results == [pillows(image, "both")]
-
-
 def test_it_saves_files_and_prints_the_device_and_each_time(device, tmp_path, monkeypatch, capsys):
     image = noise("RGB", (33, 7))
     image.save(tmp_path / "a.png")

@@ -12,12 +12,20 @@ from vppacc._trace.records import COPIED, EPOCH, MEMORY, STAGES, Record, Subject
 
 _MOST_PLACES = 1024  # a server may submit from a new thread each time
 
+# Formatted by hand, which is several times faster than `json`. No name in these is the user's.
+_SPAN = '{%s,"ph":"X","ts":%.3f,"dur":%.3f,"args":{"iteration":%d,"bytes":%d}}'
+_POINTS = {
+    MEMORY: '{"name":"memory on %s","ph":"C","pid":%d,"tid":0,"ts":%.3f,"args":{"bytes":%d}}',
+    COPIED: '{"name":"handed to %s","ph":"i","s":"p","pid":%d,"tid":0,"ts":%.3f,'
+    '"args":{"bytes":%d}}',
+}
+
 
 class _Track:
-    __slots__ = ("free_from", "ids")
+    __slots__ = ("fields", "free_from")
 
-    def __init__(self, ids: str) -> None:
-        self.ids = ids
+    def __init__(self, fields: str) -> None:
+        self.fields = fields
         self.free_from = 0
 
 
@@ -39,23 +47,22 @@ class Encoder:
 
     def encode(self, records: Iterable[Record]) -> list[str]:
         events = self._events = []
+        latest = None
         for start, end, subject, what, place, index, nbytes in sorted(records, key=itemgetter(0)):
-            process = self._processes.get(subject) or self._add_process(subject)
+            if subject is not latest:
+                process = self._processes.get(subject) or self._add_process(subject)
+                latest = subject
             # Whole nanoseconds, so that rounding cannot make neighbours overlap.
             first = int((start - EPOCH) * 1e9)
-            if what == MEMORY:
-                fields = f'"name":"memory on {place}","ph":"C","pid":{process.pid},"tid":0'
-                args = f'"bytes":{nbytes}'
-            elif what == COPIED:
-                fields = f'"name":"{what}","ph":"i","s":"p","pid":{process.pid},"tid":0'
-                args = f'"bytes":{nbytes}'
-            else:
-                last = max(first, int((end - EPOCH) * 1e9))
+            if what in _POINTS:
+                events.append(_POINTS[what] % (place, process.pid, first / 1e3, nbytes))
+                continue
+            last = int((end - EPOCH) * 1e9) if end > start else first
+            tracks = process.tracks.get((what, place))
+            if not tracks or (track := tracks[0]).free_from > first:
                 track = self._free_track(process, what, place, first)
-                track.free_from = last
-                fields = f'"name":"{what}","ph":"X",{track.ids},"dur":{(last - first) / 1e3:.3f}'
-                args = f'"iteration":{index},"bytes":{nbytes}'
-            events.append(f'{{{fields},"cat":"vppacc","ts":{first / 1e3:.3f},"args":{{{args}}}}}')
+            track.free_from = last
+            events.append(_SPAN % (track.fields, first / 1e3, (last - first) / 1e3, index, nbytes))
         return events
 
     def _add_process(self, subject: Subject) -> _Process:
@@ -77,7 +84,7 @@ class Encoder:
             name += f" ({len(tracks) + 1})"
         tid = next(self._ids)
         self._events += _metadata("thread", process.pid, tid, name, STAGES.index(stage))
-        tracks.append(_Track(f'"pid":{process.pid},"tid":{tid}'))
+        tracks.append(_Track(f'"name":"{stage}","cat":"vppacc","pid":{process.pid},"tid":{tid}'))
         return tracks[-1]
 
 

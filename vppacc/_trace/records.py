@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 STAGES = ("send", "read", "upload", "kernel", "sync", "download", "write", "receive")
 MEMORY = "memory"
-COPIED = "handed to host"
+COPIED = "copied"
 """Bytes that count as downloaded but have no span of their own."""
 EPOCH = perf_counter()
 """Time 0 of every trace, so that no span starts before it."""
@@ -40,7 +40,7 @@ class Subject:
 
     def note_copied(self, nbytes: int) -> None:
         now = perf_counter()
-        _publish((now, now, self, COPIED, "", 0, nbytes))
+        _publish((now, now, self, COPIED, "host", 0, nbytes))
 
 
 def _publish(record: Record) -> None:

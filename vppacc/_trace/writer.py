@@ -82,7 +82,8 @@ class Writer:
             ) from None
         except OSError:
             pass  # some cluster file systems have no locks
-        os.ftruncate(self._fd, 0)
+        if os.fstat(self._fd).st_size:  # ext4 writes a truncated file out when it is closed
+            os.ftruncate(self._fd, 0)
 
     def _take(self, record: Record) -> None:
         """Never waits: the caller may hold a run's lock, and a stalled disk must not stop it."""
