@@ -269,6 +269,7 @@ class VPP_ACC:
         if iteration.jobs or iteration.callback is not None:
             raise UsageError("Call custom_sync_outputs once, before the iteration's first compute.")
         iteration.callback = _callable(callback)
+        iteration.moves_data = True
 
     def compute(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Dispatch `kernel(*args, **kwargs)`, with each `Buffer` replaced by its device array."""
@@ -304,8 +305,7 @@ class VPP_ACC:
 
     def get_buf(self, pool: BufferPool) -> HostArray:
         """The iteration's buffer from `pool`. It is never overwritten, so it may be kept."""
-        storage = held_by(self.__core, "receive", "get_buf").buffer_of(pool)._storage
-        return storage.received()
+        return held_by(self.__core, "receive", "get_buf").buffer_of(pool)._storage.received()
 
     def get_handle(self) -> Any:
         """What the send body gave to `set_handle`, or `None`. Also in the sync callback."""

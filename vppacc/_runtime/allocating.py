@@ -29,20 +29,23 @@ def check_new(iteration: Iteration, pool: BufferPool) -> None:
 def alloc_buf(
     iteration: Iteration, pool: BufferPool, shape: SupportsIndex | Sequence[SupportsIndex]
 ) -> Buffer:
-    check_new(iteration, pool)
+    if type(pool) is not BufferPool or pool in iteration.buffers:
+        check_new(iteration, pool)
     dimensions: tuple[int, ...]
     if type(shape) is int and shape >= 0:
-        dimensions = (shape,)
+        dimensions, items = (shape,), shape
     else:
-        sizes: Any = shape if np.ndim(shape) else [shape]  # type: ignore[arg-type]
+        sizes: Any = shape if isinstance(shape, tuple) or np.ndim(shape) else [shape]  # type: ignore[arg-type]
         dimensions = tuple(whole_number(size, "A buffer's size") for size in sizes)
+        items = math.prod(dimensions)
     if pool._uploads and not pool._has_host_side:
         raise UsageError(f"Only a file can fill a buffer of {pool!r}. Use file_buf.")
-    storage = Storage(iteration, pool, dimensions, math.prod(dimensions) * pool._dtype.itemsize)
+    nbytes = items * pool._dtype.itemsize
+    storage = Storage(iteration, pool, dimensions, nbytes)
+    iteration.charge(nbytes)
+    storage.fixed = True
     if pool._has_host_side:
         storage.stage()
-    else:
-        storage.fix()
     return iteration.add(storage)
 
 
@@ -112,9 +115,7 @@ def adopt(iteration: Iteration, source: Iteration, buffer: Buffer) -> Buffer:
         raise UsageError("That buffer never reached the device. Pass it to compute first.")
     iteration.move_to(iteration.run.core.lane_on(source.lane.device))
     iteration.charge(storage.nbytes)
-    with source.run.lock:
-        source.charged -= storage.nbytes
-        source.lane.charged -= storage.nbytes
+    source.discharge(storage.nbytes)
     source.storages.remove(storage)
     del source.buffers[storage.pool]
     storage.iteration = iteration
@@ -122,5 +123,6 @@ def adopt(iteration: Iteration, source: Iteration, buffer: Buffer) -> Buffer:
     storage.arrival = storage.fetched = None
     storage.ties = ()
     iteration.storages.append(storage)
+    iteration.moves_data |= storage.mirrored
     iteration.buffers.setdefault(storage.pool, buffer)
     return buffer

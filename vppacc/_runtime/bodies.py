@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
@@ -35,7 +36,6 @@ def each(items: Iterator[Any], body: Callable[[Any], object]) -> Callable[[], ob
 
 
 def start(run: Run, stage: str, loop: Callable[[Post], None]) -> None:
-    """Under the run's lock: start the thread of a stage."""
 
     def main() -> None:
         with Post(run, stage, run.end_sending if stage == "send" else None) as post:
@@ -92,14 +92,15 @@ def send_all(body: Callable[[], object], post: Post) -> None:
 def _close(iteration: Iteration, more: object) -> bool:
     run = iteration.run
     run.recorder.iterations += 1
-    if not isinstance(more, bool | np.bool_):
+    if more is not True and not isinstance(more, bool | np.bool_):
         raise UsageError(
             f"The send body returned {more!r}. Return True for another iteration, or False."
         )
     if iteration.jobs:
-        tying.settle_unused(iteration)
-        if iteration.callback is not None and "sync" not in run.threads:
-            start(run, "sync", sync_all)
+        if iteration.moves_data:
+            tying.settle_unused(iteration)
+            if iteration.callback is not None and "sync" not in run.threads:
+                start(run, "sync", sync_all)
         run.expect(iteration)
     return bool(more)
 
@@ -154,8 +155,8 @@ def receive_one(run: Run, body: Callable[[], object], in_order: bool) -> bool:
         if received:
             return True
         return receive_one(run, body, in_order)  # earlier iterations may still be to come
-    if run.error:
-        raise run.error
+    if run.failure and (error := run.error or (sender and sender.run.error)):
+        raise error  # once the run is joined, only the one that it feeds has it
     if run.failure:
         raise UsageError(f"The run of {run.core.name} failed with {run.failure}; see its join.")
     return False
@@ -174,7 +175,7 @@ def _pull(run: Run, in_order: bool) -> Iteration | None:
         run.last_pull = perf_counter()
         try:
             return run.to_receive.take(in_order, TICK_S)
-        except TimeoutError:
+        except queue.Empty:
             run.abandon_blocked()  # this caller may never get as far as `join`
 
 
@@ -187,6 +188,8 @@ def _chain(producer: Run, consumer: Run) -> None:
     consumer.producers.add(producer)
     if consumer.cutoff != float("inf"):
         producer.abort(consumer.error)
+    elif error := producer.error:
+        consumer.inherit(error)
     elif producer.cutoff < 0 and not producer.failure:
         consumer.abort()
 

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vppacc._backends.host import HostArray, host_view
-from vppacc._errors import UsageError
+from vppacc._backends.interface import DeviceArray
+from vppacc._errors import DeviceError, OutOfMemory, UsageError
 from vppacc._memory.cache import size_class
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future
 from vppacc._runtime.lane import Job, Lane, Program
 from vppacc._runtime.meters import Recorder
 from vppacc._runtime.pools import plain_dtype
+from vppacc._runtime.recycling import SMALL
 from vppacc._runtime.storage import Resident
 from vppacc._runtime.transfer import Arrival, Copy, Transfer, Written
-from vppacc._runtime.trees import map_leaves
+from vppacc._runtime.trees import CONTAINERS, map_leaves
 from vppacc._trace.records import listeners
 
 if TYPE_CHECKING:
@@ -42,8 +46,14 @@ class _Staged:
 
 
 class _Call(Job):
-    __slots__ = ("_calls", "_copies", "_upload", "lane", "nbytes")
-    arrivals: list[Arrival]
+    """Class attributes are the defaults, which cost nothing."""
+
+    nbytes = 0
+    lane: Lane | None = None
+    arrivals: Sequence[Arrival] = ()
+    _placed = True
+    """Whether the arguments are what the kernel takes, on whichever device."""
+    _upload: Transfer | None = None
 
     def __init__(
         self, calls: Calls, program: Program, args: Sequence[Any], kwargs: dict[str, Any]
@@ -51,54 +61,60 @@ class _Call(Job):
         self._calls = calls
         self.program = program
         self.recorder = calls.recorder
-        self.future = Future(calls.core, optional=True)
-        self.arrivals = []
-        self.nbytes = 0
-        self.lane: Lane | None = None
-        self._upload: Transfer | None = None
-        self.args = [map_leaves(self._stage, arg) for arg in args]
+        self.future = Future(calls.core, True)
+        self.args = list(map(self._stage, args))
         self.kwargs = map_leaves(self._stage, kwargs) if kwargs else kwargs
 
-    def _stage(self, leaf: Any) -> Any:
-        core = self._calls.core
-        if isinstance(leaf, np.ndarray):
-            self.nbytes += leaf.nbytes
-            return self._calls.stage(leaf)
-        if type(leaf) is Buffer:
-            if not isinstance(leaf._storage, Resident):
+    def _stage(self, arg: Any) -> Any:
+        calls = self._calls
+        if isinstance(arg, np.ndarray):
+            self.nbytes += (nbytes := arg.nbytes)
+            if nbytes <= SMALL and calls.all_unified and not arg.dtype.hasobject:
+                copy = np.array(arg, order="C")  # NumPy's own cache is quicker than ours
+                copy.setflags(False)
+                return copy
+            self._placed = False
+            return calls.stage(arg)
+        if isinstance(arg, CONTAINERS):
+            return map_leaves(self._stage, arg)
+        if type(arg) is Buffer:
+            if not isinstance(arg._storage, Resident):
                 raise UsageError("submit takes NumPy arrays and resident buffers, not this Buffer.")
-        elif hasattr(leaf, "__dlpack__"):
-            if core.is_on_host(leaf):
-                return self._stage(np.from_dlpack(leaf))
-            lane, leaf, written = core.borrow(leaf)
-            if self.lane not in (None, lane):
-                raise UsageError("The arguments are on different devices. Put them on one.")
-            self.lane = lane
-            self.arrivals.append(Written(written))
-        return leaf
+            self._placed = False
+        elif hasattr(arg, "__dlpack__"):
+            return (
+                self._stage(np.from_dlpack(arg))
+                if calls.core.is_on_host(arg)
+                else self._borrow(arg)
+            )
+        return arg
 
-    def dispatch(self, lane: Lane, refusal: Exception | None) -> None:
+    def _borrow(self, array: Any) -> DeviceArray:
+        lane, ours, written = self._calls.core.borrow(array)
+        if self.lane not in (None, lane):
+            raise UsageError("The arguments are on different devices. Put them on one.")
+        self.lane = lane
+        self.arrivals = [*self.arrivals, Written(written)]
+        return ours
+
+    def dispatch(self, lane: Lane) -> None:
         """Upload the arguments and queue the job, or fail it."""
-        self._copies: list[Copy] = []
-        try:
-            if refusal:
-                raise refusal
-            self.args = [map_leaves(self._place, arg) for arg in self.args]
-            if self.kwargs:
-                self.kwargs = map_leaves(self._place, self.kwargs)
-            if self._copies:
-                self._upload = Transfer(lane.upload, self._copies, self.recorder.upload, self.index)
-                self.arrivals.append(self._upload)
-        except BaseException as error:
-            self.end(None, error)
-            if isinstance(error, KeyboardInterrupt):
-                raise
-        else:
-            lane.jobs.put(self)
+        if not self._placed:
+            copies: list[Copy] = []
+            try:
+                place = partial(self._place, lane, copies)
+                self.args, self.kwargs = map_leaves(place, (self.args, self.kwargs))
+                if copies:
+                    self._upload = Transfer(lane.upload, copies, self.recorder.upload, self.index)
+                    self.arrivals = [*self.arrivals, self._upload]
+            except BaseException as error:
+                self.end(None, error)
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+                return
+        lane.jobs.put(self)
 
-    def _place(self, leaf: Any) -> Any:
-        lane = self.lane
-        assert lane
+    def _place(self, lane: Lane, copies: list[Copy], leaf: Any) -> Any:
         if type(leaf) is Buffer:
             return leaf._on(lane.device)
         if type(leaf) is not _Staged:
@@ -108,7 +124,7 @@ class _Call(Job):
             lease = lane.device_cache.take(array.nbytes, self._calls.room(array.nbytes))
             self.recorder.system_allocations += lease.fresh
             if array.nbytes:
-                self._copies.append(Copy(lease.address, leaf.address, array.nbytes, (array, lease)))
+                copies.append(Copy(lease.address, leaf.address, array.nbytes, (array, lease)))
             array = lane.backend.view(lease.address, array.shape, array.dtype, lease)
         if isinstance(array, np.ndarray):
             array.setflags(False)
@@ -121,18 +137,21 @@ class _Call(Job):
         return False
 
     def end(self, result: Any, error: BaseException | None) -> None:
-        try:
-            if self._upload:
+        if self._upload:
+            try:
                 self._upload.wait()
-        except Exception as failure:
-            error = error or failure
+            except Exception as failure:
+                error = error or failure
+            self._upload = None
         future = self.future
-        del self.future, self.args, self.kwargs, self.arrivals, self._copies, self._upload
-        self._calls.free_place(self)
+        del self.future, self.args, self.kwargs
+        self.arrivals = ()
+        calls = self._calls
+        calls.free_place(self)  # first, so that the caller's next call finds it free
         if future._state == RUNNING or (future._state in _UNNOTIFIED and future._begin()):
             future._end(result, error)
         del future, error  # the error's traceback may lead here
-        self._calls.count_ended()
+        calls.forget(self)
 
 
 class Calls:
@@ -141,15 +160,16 @@ class Calls:
     def __init__(self, core: Core) -> None:
         self.core = core
         self.recorder: Recorder = core.recorder
+        self.all_unified = all(lane.unified for lane in core.lanes)
+        # Pinned memory suits every device, and the call's device is not known yet.
+        self.staging_lane = min(core.lanes, key=lambda lane: (lane.backend.xp is np, lane.unified))
         self._lock = core.lock
-        self._idle = threading.Condition(core.lock)
+        self._unended: set[_Call] = set()
+        self._idle_waiters: list[threading.Event] = []
         self._waiting: deque[_Call] = deque()
-        self._placed: set[_Call] = set()
-        self._unended = 0
+        self._placed: dict[_Call, Lane] = {}
         self._dispatching = False
         self._largest = 0
-        # Pinned memory suits every device, and the call's device is not known yet.
-        self.staging_lane = min(core.lanes, key=lambda lane: lane.backend.xp is np)
 
     def room(self, nbytes: int) -> int:
         """The size class to stage in: that of the largest argument, unless this is far smaller."""
@@ -167,75 +187,92 @@ class Calls:
 
     def submit(self, program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> Future[Any]:
         begin = perf_counter()
-        call = _Call(self, program, args, kwargs)
+        try:
+            call = _Call(self, program, args, kwargs)
+        except (DeviceError, OutOfMemory) as error:  # the call's failure, not the caller's mistake
+            failed: Future[Any] = Future(self.core)
+            failed._end(None, error)
+            return failed
         future, recorder = call.future, call.recorder
+        self._unended.add(call)
         with self._lock:
             call.index = recorder.iterations
             recorder.iterations += 1
             recorder.end = None
-            self._unended += 1
             self._waiting.append(call)
+            first = self._claim_next()
         recorder.send.add(begin, perf_counter(), call.index)
-        self._dispatch()
+        if first:
+            self._dispatch(first)
         return future
 
     def free_place(self, call: _Call) -> None:
         with self._lock:
-            if call in self._placed:
-                assert call.lane
-                self._placed.remove(call)
-                call.lane.busy -= 1
-                call.lane.charged -= call.nbytes
+            if lane := self._placed.pop(call, None):
+                lane.returned += call.nbytes
                 if listeners:
-                    self.core.pipeline.note_memory(call.lane)
-        if self._waiting:
-            self._dispatch()
+                    self.core.pipeline.note_memory(lane)
+            first = self._claim_next() if self._waiting else None
+        if first:
+            self._dispatch(first)
 
-    def count_ended(self) -> None:
-        with self._lock:
-            self._unended -= 1
-            if not self._unended:
-                self.recorder.end = perf_counter()
-                self._idle.notify_all()
+    def forget(self, call: _Call) -> None:
+        self._unended.remove(call)
+        if not self._unended:
+            self.recorder.end = perf_counter()
+            while self._idle_waiters:
+                with contextlib.suppress(IndexError):  # another unit has just taken it
+                    self._idle_waiters.pop().set()
 
     def cancel(self) -> None:
-        with self._lock:
-            futures = [getattr(call, "future", None) for call in (*self._waiting, *self._placed)]
-        for future in filter(None, futures):
-            future.cancel()
+        for call in list(self._unended):
+            if future := getattr(call, "future", None):
+                future.cancel()
 
     def wait_until_idle(self) -> None:
-        with self._lock:
-            self._idle.wait_for(lambda: not self._unended)
+        while self._unended:
+            self._idle_waiters.append(idle := threading.Event())
+            if self._unended:
+                idle.wait()
 
-    def _dispatch(self) -> None:
-        """One thread at a time, so that calls reach the units in order."""
-        while True:
-            with self._lock:
-                if self._dispatching or not self._waiting:
-                    return
-                call = self._waiting[0]
-                lane = call.lane or self.core.least_busy()
-                fits = self.core.fits(lane, call.nbytes)
-                if self._placed and (not fits or len(self._placed) >= self.core.depth):
-                    return
-                self._waiting.popleft()
-                if fits:
-                    self._place(call, lane)
-                self._dispatching = True
+    def _claim_next(self) -> _Call | None:
+        """Under the lock: the next call, if its turn has come. It has a place if it can ever fit.
+
+        One thread dispatches at a time, so that calls reach the units in order.
+        """
+        core = self.core
+        if self._dispatching or len(self._placed) >= core.depth:
+            return None
+        call = self._waiting[0]
+        lane = call.lane or core.only_lane or core.least_busy(self._placed.values())
+        held = lane.taken - lane.returned + lane.resident + call.nbytes
+        if core.memory_limit is None or held <= core.memory_limit:
+            self._placed[call] = lane
+            lane.taken += call.nbytes
+            if held > call.recorder.peak_bytes:
+                call.recorder.peak_bytes = held
+            if listeners:
+                core.pipeline.note_memory(lane)
+        elif self._placed:
+            return None
+        call.lane = lane
+        self._dispatching = True
+        return self._waiting.popleft()
+
+    def _dispatch(self, call: _Call | None) -> None:
+        while call:
+            assert call.lane
             try:
-                call.dispatch(lane, None if fits else self.core.over_limit(lane, call.nbytes, 0))
+                if call in self._placed:
+                    call.dispatch(call.lane)
+                else:
+                    call.end(None, self.core.over_limit(call.lane, call.nbytes, 0))
             finally:
                 self._dispatching = False
-
-    def _place(self, call: _Call, lane: Lane) -> None:
-        self._placed.add(call)
-        call.lane = self.core.claim_lane(lane)
-        lane.charged += call.nbytes
-        if lane.charged > call.recorder.peak_bytes:
-            call.recorder.peak_bytes = lane.charged
-        if listeners:
-            self.core.pipeline.note_memory(lane)
+            if not self._waiting:
+                return
+            with self._lock:
+                call = self._claim_next() if self._waiting else None
 
 
 def windowed(

@@ -28,9 +28,20 @@ class _IterationJob(Job):
         self.recorder = run.recorder
         self.index = iteration.index
         self.future = Future(run.core)
-        self._storages: list[Storage] = []
-        self.args = [self._bind(arg) for arg in args]
-        self.kwargs = {key: self._bind(arg) for key, arg in kwargs.items()} if kwargs else kwargs
+        storages: list[Storage] = []
+        self._storages = storages
+        self.args = list(map(self._bind, args))
+        if kwargs:
+            kwargs = {key: self._bind(arg) for key, arg in kwargs.items()}
+        self.kwargs = kwargs
+        if iteration.lane.unified and not iteration.moves_data:
+            for storage in storages:
+                storage.used = True
+            self.arrivals = ()
+        else:
+            self._send_inputs()
+
+    def _send_inputs(self) -> None:
         inputs = []
         for storage in self._storages:
             if not storage.used:
@@ -38,40 +49,41 @@ class _IterationJob(Job):
                 if storage.pool._uploads and storage.arrival is None:
                     inputs.append(storage)
         try:
-            inbound.start(iteration, inputs)
+            inbound.start(self.iteration, inputs)
         except BaseException as error:
-            iteration.fail(error, "upload")  # even if the body catches it: the data is missing
+            self.iteration.fail(error, "upload")  # even if the body catches it: data is missing
             raise
         self.arrivals = [*{s.arrival: None for s in self._storages if s.arrival is not None}]
 
-    def _bind(self, arg: Any) -> Any:
-        if type(arg) is Buffer:
-            return self._bind_leaf(arg)
+    def _bind(self, arg: Any, nested: bool = False) -> Any:
+        if type(arg) is not Buffer:
+            return arg if nested else self._bind_other(arg)
+        storage, iteration = arg._storage, self.iteration
+        if storage.iteration is iteration:
+            if not storage.used:
+                storage.place(iteration)
+            self._storages.append(storage)
+            return storage.device if arg._rows is None else storage.device[arg._rows]
+        if not isinstance(storage, Resident):
+            raise UsageError(
+                "That Buffer belongs to another iteration. Make buffers anew in each call of "
+                "the send body, or use resident_buf."
+            )
+        return arg._on(iteration.lane.device)
+
+    def _bind_other(self, arg: Any) -> Any:
         if isinstance(arg, np.ndarray):
             raise TypeError(
                 "compute takes Buffers, not NumPy arrays. Wrap the array with user_buf, "
                 "or with resident_buf if every job needs it."
             )
-        return map_leaves(self._bind_leaf, arg) if isinstance(arg, CONTAINERS) else arg
-
-    def _bind_leaf(self, leaf: Any) -> Any:
-        if type(leaf) is not Buffer:
-            return leaf
-        storage, iteration = leaf._storage, self.iteration
-        if storage.iteration is iteration:
-            if not storage.used:
-                storage.place(iteration)
-            self._storages.append(storage)
-        elif not isinstance(storage, Resident):
-            raise UsageError(
-                "That Buffer belongs to another iteration. Make buffers anew in each call of "
-                "the send body, or use resident_buf."
-            )
-        return leaf._on(iteration.lane.device)
+        if isinstance(arg, CONTAINERS):
+            return map_leaves(lambda leaf: self._bind(leaf, nested=True), arg)
+        return arg
 
     def begin(self) -> bool:
         iteration = self.iteration
-        if not iteration.doomed:
+        if iteration.index < iteration.run.cutoff:
             return True
         self.future._drop()
         self.args, self.kwargs = (), {}

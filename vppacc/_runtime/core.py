@@ -6,6 +6,8 @@ import contextlib
 import os
 import threading
 import weakref
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,16 @@ from vppacc._runtime.transfer import Copy, Transfer
 _DLPACK_HOST = (1, 3)  # ordinary and pinned
 _OTHER_STAGES = 4  # places for the iterations that are being sent, read, written and received
 
+_pid = os.getpid()  # asking at each submit would be a system call
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
 
 class Core:
     def __init__(
@@ -43,6 +55,7 @@ class Core:
         self.name = name
         self.lock = threading.RLock()
         self.lanes = [Lane(d, ncu or d._backend.default_ncu, self) for d in devices]
+        self.only_lane = self.lanes[0] if len(self.lanes) == 1 else None
         units = sum(len(lane.units) for lane in self.lanes)
         self.depth = depth or 2 * units + _OTHER_STAGES
         self.memory_limit = memory_limit
@@ -54,7 +67,7 @@ class Core:
         self.calls = Calls(self)
         self.closed = False
         self._calls_are_current = False
-        self._pid = os.getpid()
+        self._pid = _pid
         self._turn = 0
         self._residents: list[Resident] = []
         self._sized_pools: weakref.WeakSet[BufferPool] = weakref.WeakSet()
@@ -72,7 +85,7 @@ class Core:
 
     def is_inherited(self) -> bool:
         """Whether this process is a fork of the one that has its threads."""
-        return self._pid != os.getpid()
+        return self._pid != _pid
 
     def current_run(self) -> Run | None:
         return self.run if self.run in unjoined else None
@@ -90,7 +103,7 @@ class Core:
             return self.run
 
     def open_calls(self) -> Calls:
-        if not self._calls_are_current or self.closed or self.is_inherited():
+        if not self._calls_are_current or self.closed or self._pid != _pid:
             self.check_open()
             with self.lock:
                 if self.current_run():
@@ -103,6 +116,8 @@ class Core:
 
     def new_recorder(self) -> Recorder:
         self.recorder = Recorder(self.pipeline)
+        for lane in self.lanes:
+            lane.taken = lane.returned = 0  # an abandoned body may have left a charge
         self.recorder.peak_bytes = max(lane.charged for lane in self.lanes)
         return self.recorder
 
@@ -116,16 +131,10 @@ class Core:
         with contextlib.suppress(DeviceError):  # the first real call will raise it in its place
             self.lanes[0].backend.activate()
 
-    def least_busy(self) -> Lane:
-        """Under the lock. Equally busy lanes take turns, so that every link is used."""
-        lanes = self.lanes
-        if len(lanes) == 1:
-            return lanes[0]
-        return min(lanes[self._turn :] + lanes[: self._turn], key=lambda lane: lane.busy)
-
-    def claim_lane(self, lane: Lane | None = None) -> Lane:
-        lane = lane or self.least_busy()
-        lane.busy += 1
+    def least_busy(self, busy: Iterable[Lane]) -> Lane:
+        """The lane that is named least often. Equals take turns, so that every link is used."""
+        load = Counter(busy)
+        lane = min(self.lanes[self._turn :] + self.lanes[: self._turn], key=load.__getitem__)
         self._turn = self.lanes.index(lane) + 1
         return lane
 
@@ -154,10 +163,8 @@ class Core:
 
     # Memory
 
-    def fits(self, lane: Lane, nbytes: int, held: int | None = None) -> bool:
-        if self.memory_limit is None:
-            return True
-        return (lane.charged if held is None else held) + nbytes <= self.memory_limit
+    def fits(self, nbytes: int) -> bool:
+        return self.memory_limit is None or nbytes <= self.memory_limit
 
     def over_limit(self, lane: Lane, nbytes: int, own: int) -> OutOfMemory:
         return OutOfMemory(
@@ -194,19 +201,17 @@ class Core:
         except BaseException:
             with self.lock:
                 for lane in charged:
-                    lane.charged -= array.nbytes
                     lane.resident -= array.nbytes
             raise
         self._residents.append(resident)
         return Buffer(resident)
 
     def _charge_resident(self, lane: Lane, nbytes: int, sender: Iteration | None) -> None:
+        if sender:
+            sender.run.wait_for_room(sender, lane, nbytes)
         with self.lock:
-            if not self.fits(lane, nbytes):
-                if sender is None:
-                    raise self.over_limit(lane, nbytes, 0)
-                sender.run.wait_for_room(sender, lane, nbytes)
-            lane.charged += nbytes
+            if not self.fits(lane.charged + nbytes):
+                raise self.over_limit(lane, nbytes, 0)
             lane.resident += nbytes
 
     def _upload_resident(self, pool: BufferPool, array: Any) -> Resident:

@@ -24,7 +24,7 @@ class Future(concurrent.futures.Future[T]):
     _exception: BaseException | None = None
     _watch: threading.Condition | None = None
 
-    def __init__(self, core: object, *, optional: bool = False) -> None:
+    def __init__(self, core: object, optional: bool = False) -> None:
         self._core = core
         self._optional = optional
 

@@ -32,7 +32,8 @@ class Iteration:
     handle: Any = None
     callback: Callable[[], object] | None = None
     jobs = 0
-    holds = 1
+    moves_data = False
+    """Whether it has files, borrowed arrays or a callback. If not, `cpu` has nothing to copy."""
     charged = 0
     computed = False
     """Whether the send body and all jobs have ended."""
@@ -44,6 +45,8 @@ class Iteration:
         self.run = run
         self.index = index
         self.lane = lane
+        self.holds = [True]
+        """One entry for each holder. Lists change atomically, and the last to leave pops `True`."""
         self.storages: list[Storage] = []
         self.buffers: dict[BufferPool, Buffer] = {}
         self.transfers: list[Transfer] = []
@@ -57,6 +60,8 @@ class Iteration:
     def add(self, storage: Storage) -> Buffer:
         buffer = self.buffers[storage.pool] = Buffer(storage)
         self.storages.append(storage)
+        if storage.from_files or storage.mirrored:
+            self.moves_data = True
         return buffer
 
     def buffer_of(self, pool: BufferPool) -> Buffer:
@@ -68,19 +73,23 @@ class Iteration:
         return self.buffers[pool]
 
     def charge(self, nbytes: int) -> None:
-        """Count `nbytes` against the memory limit, waiting until they fit."""
+        """From the send body: count `nbytes` against the memory limit, waiting until they fit."""
         run, lane = self.run, self.lane
-        with run.lock:
-            self._check_alive()
-            limit = run.core.memory_limit
-            if limit is not None and lane.charged + nbytes > limit:
-                run.wait_for_room(self, lane, nbytes)
-            self.charged += nbytes
-            lane.charged += nbytes
-            if lane.charged > run.recorder.peak_bytes:
-                run.recorder.peak_bytes = lane.charged
-            if listeners:
+        if run.memory_limit is not None:
+            run.wait_for_room(self, lane, nbytes)
+        self.charged += nbytes
+        lane.taken += nbytes
+        held = lane.taken - lane.returned + lane.resident
+        if held > run.recorder.peak_bytes:
+            run.recorder.peak_bytes = held
+        if listeners:
+            with run.lock:
                 run.core.pipeline.note_memory(lane)
+
+    def discharge(self, nbytes: int) -> None:
+        with self.run.lock:
+            self.charged -= nbytes
+            self.lane.returned += nbytes
 
     def lease(self, cache: Cache, nbytes: int, pool: BufferPool) -> Lease:
         """Memory for a buffer. If the system has none, the sender waits for earlier iterations."""
@@ -92,6 +101,7 @@ class Iteration:
             try:
                 lease = cache.take(nbytes, pool._room)
             except OutOfMemory:
+                run.recycler.clear()
                 if pool._room > size_class(nbytes):
                     pool._room = size_class(nbytes)
                 elif here.post and here.post.stage == "sync":
@@ -112,33 +122,27 @@ class Iteration:
                 f"This iteration already has data on {self.lane.device}, and that buffer is on "
                 f"{lane.device}. Take it before the first compute, and all from one device."
             )
-        with self.run.lock:
-            self._check_alive()
-            nbytes, self.charged = self.charged, 0
-            self.lane.charged -= nbytes
-            self.lane.busy -= 1
-            self.lane = lane
-            lane.busy += 1
+        nbytes = self.charged
+        self.discharge(nbytes)
+        self.lane = lane
         self.charge(nbytes)
 
     def hold(self) -> None:
-        with self.run.lock:
-            self._check_alive()
-            self.holds += 1
+        holds = self.holds
+        holds.append(False)
+        if not holds[0]:
+            holds.pop()
+            raise self.run.abandonment()
 
     def release(self) -> None:
-        with self.run.lock:
-            self.holds -= 1
-            if self.holds:
+        if not self.holds.pop():
+            return
+        if not self.computed:
+            self.computed = True
+            if self.jobs and (self.moves_data or not self.lane.unified):
+                self._start_outputs()
                 return
-            just_computed = not self.computed
-            if just_computed:
-                self.computed = True
-                self.lane.busy -= 1
-                self.holds = 1
-        if just_computed:
-            self._start_outputs()
-        elif self.receiving or not self.jobs:
+        if self.receiving or not self.jobs:
             self.retire()
         else:
             self.run.to_receive.arrive(self)
@@ -166,33 +170,30 @@ class Iteration:
                 self.fail(error, transfer.meter.stage)
 
     def retire(self) -> None:
-        """Give everything back. Only the last holder calls this."""
+        """Give everything back, even if a traceback or a closure keeps the iteration itself."""
         if self.transfers:
             self.wait_for_transfers()
-        if not self.received:
-            for file, size in self.appends:
-                self.run.files.roll_back(file, size)
+            self.transfers.clear()
+        if self.appends:
+            if not self.received:
+                for file, size in self.appends:
+                    self.run.files.roll_back(file, size)
+            self.appends.clear()
         for storage in self.storages:
             storage.release()
-        # Cleared, because a traceback or a closure may keep the iteration itself.
         self.handle = self.callback = None
-        self.transfers.clear()
-        self.appends.clear()
         self.run.forget(self)
 
     def _start_outputs(self) -> None:
         """The jobs have ended: copy the outputs back, or leave that to the callback."""
-        if self.jobs and not self.doomed:
-            try:
+        self.holds = [True]
+        try:
+            if not self.doomed:
                 outbound.start(self)
-            except BaseException as error:
-                self.fail(error, "download")
-            if self.callback is not None:
-                self.holds = 0
-                self.run.to_sync.arrive(self)
-                return
-        self.release()
-
-    def _check_alive(self) -> None:
-        if not self.holds:
-            raise self.run.abandonment()
+        except BaseException as error:
+            self.fail(error, "download")
+        if self.callback is None:
+            self.release()
+        else:
+            self.holds = []
+            self.run.to_sync.arrive(self)

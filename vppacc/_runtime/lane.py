@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Any, Protocol
 
 from vppacc._memory.device import Device
 from vppacc._runtime.futures import Future
 from vppacc._runtime.meters import Recorder
-from vppacc._runtime.results import Results
+from vppacc._runtime.results import Results, is_new_array
 from vppacc._runtime.scope import here
 from vppacc._runtime.transfer import Arrival
 from vppacc._runtime.workers import start_thread
@@ -61,52 +63,68 @@ class ComputeUnit:
     def serve(self) -> None:
         here.unit = self
         here.works_for = self.lane.core
-        while job := self.lane.jobs.get():
-            self._run(job)
-            del job  # it holds the accelerator, which must be free to go while this waits
+        next_job = self.lane.jobs.get
+        # The CPU's stream only says where kernels go, so it can stay current.
+        unified = self.lane.unified
+        call_kernel = self._call_on_host if unified else self._call_on_stream
+        with self.stream if unified else contextlib.nullcontext():
+            while job := next_job():
+                self._run(job, call_kernel)
+                del job  # it holds the accelerator, which must be free to go while this waits
 
     def settled_state(self, program: Program) -> Any:
         """The state of an idle unit, which is set up now if it never had a job."""
         if self.state is _NOT_SET_UP:
             outer, here.unit = here.unit, self
             try:
-                with self.stream:
-                    self._set_up(program)
+                self._set_up(program)
             finally:
                 here.unit = outer
         return self.state
 
     def _set_up(self, program: Program) -> None:
-        self.state = None
-        try:
-            self.state = program.setup()
-        except BaseException:
-            self.state = _NOT_SET_UP
-            raise
-        finally:
-            self.stream.synchronize()
+        with self.stream:
+            self.state = None
+            try:
+                self.state = program.setup()
+            except BaseException:
+                self.state = _NOT_SET_UP
+                raise
+            finally:
+                self.stream.synchronize()
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Job, call_kernel: Callable[[Job], Any]) -> None:
         try:
             for arrival in job.arrivals:
                 arrival.precede(self.stream)
             if not job.begin():
                 return
-            result = self._call_kernel(job)
+            if self.state is _NOT_SET_UP:
+                self._set_up(job.program)
+            result = call_kernel(job)
         except BaseException as error:
             job.end(None, error)
         else:
             job.end(result, None)
 
     @ranged(lambda _, job: ("kernel", job.index))
-    def _call_kernel(self, job: Job) -> Any:
+    def _call_on_host(self, job: Job) -> Any:
+        start = perf_counter()
+        returned = [job.program.kernel(*job.args, **job.kwargs)]
+        job.recorder.kernel.add(start, perf_counter(), job.index, 0, self.stream)
+        if returned[0] is None or is_new_array(returned):
+            return returned[0]
+        return Results(
+            self.lane.device, self.stream, job.recorder, job.index, returned[0]
+        ).collect()
+
+    @ranged(lambda _, job: ("kernel", job.index))
+    def _call_on_stream(self, job: Job) -> Any:
         stream = self.stream
         results = None
         with stream:
-            if self.state is _NOT_SET_UP:
-                self._set_up(job.program)
-            start = stream.record()
             try:
+                start = stream.record()
                 result = job.program.kernel(*job.args, **job.kwargs)
                 end = stream.record()
                 if result is not None:
@@ -116,7 +134,6 @@ class ComputeUnit:
                 raise
             end.synchronize()
         job.recorder.kernel.add(start.time(), end.time(), job.index, 0, stream)
-        del result
         return results.collect() if results else None
 
 
@@ -133,12 +150,14 @@ class Lane:
         self.units = [ComputeUnit(self) for _ in range(ncu)]
         self.jobs: SimpleQueue[Job | None] = SimpleQueue()
         self.threads: list[threading.Thread] = []
-        # Under the core's lock:
-        self.busy = 0
-        """Iterations and calls that have yet to finish computing here."""
-        self.charged = 0
-        """Bytes that count against the memory limit, `resident` among them."""
-        self.resident = 0
+        self.recycles = self.unified and self.host_cache.idle_limit > 0
+        # Three sums rather than one, so that the sender can add to its own without the lock.
+        self.taken = self.returned = self.resident = 0
+
+    @property
+    def charged(self) -> int:
+        """The bytes that count against the memory limit."""
+        return self.taken - self.returned + self.resident
 
     def start(self) -> None:
         for number in range(len(self.threads), len(self.units)):

@@ -10,10 +10,21 @@ from vppacc._backends.host import HostArray, host_view
 from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._memory.device import Device
 from vppacc._runtime.meters import Recorder
+from vppacc._runtime.recycling import is_only_in
 from vppacc._runtime.transfer import Copy, Transfer
 from vppacc._runtime.trees import map_leaves
 
 _WORTH_PINNING = 64 << 10  # callers keep results, and pinning memory for each small one is slow
+
+
+def is_new_array(holder: list[Any]) -> bool:
+    """Whether `holder[0]` is a NumPy array that nothing else can reach, and so needs no copy."""
+    if type(holder[0]) is not np.ndarray:
+        return False
+    flags = holder[0].flags
+    own = flags.owndata and flags.writeable
+    del flags  # it refers to the array
+    return own and is_only_in(holder)
 
 
 class _Fetched:

@@ -13,8 +13,9 @@ from vppacc._errors import UsageError
 from vppacc._files.table import FileTable
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Lane, Program
+from vppacc._runtime.recycling import Recycler
 from vppacc._runtime.scope import Post, here, waiting_on_pipeline
-from vppacc._runtime.turnstile import Turnstile
+from vppacc._runtime.turnstile import Bell, Turnstile
 from vppacc._runtime.workers import Workers
 from vppacc._trace.records import listeners
 
@@ -39,6 +40,9 @@ class Run:
         self.core = core
         self.program = program
         self.lock = core.lock
+        self.depth = core.depth
+        self.memory_limit = core.memory_limit
+        self.recycler = Recycler(core.depth)
         self.recorder = core.new_recorder()
         self.files = FileTable()
         self.readers = Workers("reader", _MOST_READERS, core)
@@ -53,9 +57,8 @@ class Run:
         self.live: set[Iteration] = set()
         self.retired = 0
         self.sending = True
-        self.sender_waits = False
         self._next_index = 0
-        self._freed = threading.Condition(self.lock)
+        self._freed = Bell()
 
         self.cutoff: float = math.inf
         """Iterations from this index on are doomed."""
@@ -76,15 +79,21 @@ class Run:
 
     def open_iteration(self) -> Iteration | None:
         """Wait for a free place. `None` if the run is stopping."""
-        with self.lock:
-            while len(self.live) >= self.core.depth and self.cutoff == math.inf:
-                self._wait_until_freed()
-            if self.cutoff != math.inf:
-                return None
-            iteration = Iteration(self, self._next_index, self.core.claim_lane())
-            self._next_index += 1
-            self.live.add(iteration)
-            return iteration
+        while True:
+            with self.lock:
+                if self.cutoff != math.inf:
+                    return None
+                if len(self.live) < self.depth:
+                    lane = self.core.only_lane or self._least_busy_lane()
+                    iteration = Iteration(self, self._next_index, lane)
+                    self._next_index += 1
+                    self.live.add(iteration)
+                    return iteration
+                self._freed.waiting += 1
+            self._freed.wait()
+
+    def _least_busy_lane(self) -> Lane:
+        return self.core.least_busy(other.lane for other in self.live if not other.computed)
 
     def expect(self, iteration: Iteration) -> None:
         """Give an iteration that has been sent its turn at each turnstile."""
@@ -96,15 +105,19 @@ class Run:
 
     def forget(self, iteration: Iteration) -> None:
         with self.lock:
-            iteration.lane.charged -= iteration.charged
+            iteration.lane.returned += iteration.charged
             if listeners:
                 self.core.pipeline.note_memory(iteration.lane)
             self.live.remove(iteration)
             self.retired += 1
-            if self.sender_waits:
-                self._freed.notify()
+            if self._freed.waiting:
+                self._freed.ring()
         if not self.sending:
             self._end_if_over()
+
+    @property
+    def sender_waits(self) -> bool:
+        return bool(self._freed.waiting)
 
     def may_send_more(self) -> bool:
         return self.sending and self.cutoff == math.inf
@@ -124,34 +137,29 @@ class Run:
     # Waiting for memory. Only the sender does, and only while earlier iterations can free some.
 
     def wait_for_room(self, iteration: Iteration, lane: Lane, nbytes: int) -> None:
-        """Under the lock: wait until `nbytes` more fit within the memory limit."""
+        """Wait until `nbytes` more fit within the memory limit."""
+        core = self.core
         own = iteration.charged if lane is iteration.lane else 0
-        with waiting_on_pipeline():
-            while not self.core.fits(lane, nbytes):
-                earlier = (i for i in self.live if i is not iteration and i.lane is lane)
-                hopeless = not self.core.fits(lane, nbytes, held=lane.resident + own)
-                if hopeless or not any(i.charged for i in earlier):
-                    raise self.core.over_limit(lane, nbytes, own)
-                self._wait_as_body(iteration)
+        while True:
+            with self.lock:
+                if core.fits(lane.charged + nbytes):
+                    return
+                if not core.fits(lane.resident + own + nbytes) or len(self.live) <= 1:
+                    raise core.over_limit(lane, nbytes, own)
+                retired = self.retired
+            self.wait_for_retirement(iteration, retired)
 
     def wait_for_retirement(self, iteration: Iteration, retired: int) -> bool:
         """Wait until more than `retired` iterations have ended. False if no more can."""
-        with self.lock, waiting_on_pipeline():
-            while self.retired == retired:
-                if len(self.live) <= 1:
-                    return False
-                self._wait_as_body(iteration)
-        return True
-
-    def _wait_as_body(self, iteration: Iteration) -> None:
-        if iteration.doomed:
-            raise concurrent.futures.CancelledError("The run is stopping.")
-        self._wait_until_freed()
-
-    def _wait_until_freed(self) -> None:
-        self.sender_waits = True
-        self._freed.wait()
-        self.sender_waits = False
+        while True:
+            with self.lock:
+                if self.retired != retired or len(self.live) <= 1:
+                    return self.retired != retired
+                if iteration.doomed:
+                    raise concurrent.futures.CancelledError("The run is stopping.")
+                self._freed.waiting += 1
+            with waiting_on_pipeline():
+                self._freed.wait()
 
     # Ending early
 
@@ -238,7 +246,7 @@ class Run:
         """Wake every waiting thread, and retire the doomed iterations that nothing holds."""
         with self.lock:
             waiting = self.to_sync.sweep() + self.to_receive.sweep()
-            self._freed.notify()
+            self._freed.ring()
         for iteration in waiting:
             iteration.retire()
         self._end_if_over()
@@ -250,6 +258,7 @@ class Run:
             if self.sending or self.live or self._ending:
                 return
             self._ending = True
+        self.recycler.clear()
         try:
             if (error := self.files.close()) and self.stopping_since is None:
                 error.add_note(f"Raised in the write stage of {self.core.name}, at the run's end.")

@@ -13,6 +13,7 @@ from vppacc._errors import UsageError
 from vppacc._files.file import File
 from vppacc._memory.device import Device
 from vppacc._runtime.pools import BufferPool
+from vppacc._runtime.recycling import SMALL
 from vppacc._runtime.transfer import Arrival, Copy
 
 if TYPE_CHECKING:
@@ -86,30 +87,37 @@ class Storage:
         """Make the size final, once there is memory for it."""
         if self.follows_inputs:
             self.refresh_size()
-        self.owner().charge(self.nbytes)
+        (self.iteration or self.owner()).charge(self.nbytes)
         self.fixed = True
 
     def stage(self) -> HostArray:
         """The contiguous host side, allocated at its first need."""
-        if self.staging is None:
-            iteration = self.owner()
-            if not self.fixed:
-                self.fix()
-            lease = iteration.lease(iteration.lane.host_cache, self.nbytes, self.pool)
-            self.staging = host_view(lease.address, self.shape, self.pool._dtype, lease)
-            self.staging_address = lease.address
-        return self.staging
+        if self.staging is not None:
+            return self.staging
+        if not self.fixed:
+            self.fix()
+        iteration = self.iteration or self.owner()
+        pool, lane = self.pool, iteration.lane
+        recycled = lane.recycles and self.nbytes <= SMALL
+        if recycled and (found := iteration.run.recycler.take(pool, self.shape)):
+            self.staging, self.staging_address = found
+            return found[0]
+        lease = iteration.lease(lane.host_cache, self.nbytes, pool)
+        array = self.staging = host_view(lease.address, self.shape, pool._dtype, lease)
+        self.staging_address = lease.address
+        if recycled:
+            iteration.run.recycler.keep(pool, array, lease.address)
+        return array
 
     def place(self, iteration: Iteration) -> None:
         """Give it a device side, and freeze an input."""
-        pool = self.pool
+        pool, lane = self.pool, iteration.lane
         if not self.fixed:
             self.fix()
-        lane = iteration.lane
         if self.device is not None:
             pass
         elif lane.unified:
-            self.device = self.stage()
+            self.device = self.stage() if self.staging is None else self.staging
             self.device_address = self.staging_address
         else:
             if pool._uploads or pool._downloads:
@@ -118,10 +126,11 @@ class Storage:
             self.device = lane.backend.view(lease.address, self.shape, pool._dtype, lease)
             self.device_address = lease.address
         if pool._uploads and not pool._downloads:
-            self.host_side_is_current = self.staging is not None
-            for side in (self.staging, self.device):
-                if isinstance(side, np.ndarray):
-                    side.setflags(False)
+            if self.staging is not None:
+                self.host_side_is_current = True
+                self.staging.setflags(False)
+            if self.device is not self.staging and type(self.device) is np.ndarray:
+                self.device.setflags(False)
 
     def device_array(self, device: Device) -> DeviceArray:
         return self.device
@@ -142,7 +151,10 @@ class Storage:
 
     def received(self) -> HostArray:
         """The host side, as the receive body's to keep and to change."""
-        array = self.host()
+        if self.staging is not None and self.borrowed is None and self.pool._has_host_side:
+            array = self.staging
+        else:
+            array = self.host()
         if self.host_side_is_current and self.borrowed is None:
             array = array.view()
             array.setflags(write=True)

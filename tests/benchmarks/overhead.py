@@ -1,0 +1,119 @@
+"""What the runtime itself costs, and how well it overlaps stages."""
+
+import queue
+import threading
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import vppacc as vpp
+from tests.benchmarks.harness import Figure, benchmark
+
+DEPTH = 8
+
+
+class Idle(vpp.VPP_ACC):
+    def kernel(self, src, dst):
+        pass
+
+
+def run_empty_iterations(acc, count):
+    inputs, outputs = acc.create_bufpool(vpp.input), acc.create_bufpool(vpp.output)
+
+    def send(_):
+        acc.compute(acc.alloc_buf(inputs, 64), acc.alloc_buf(outputs, 64))
+
+    acc.send_each(range(count), send)
+    acc.receive_all(lambda: acc.get_buf(outputs))
+    acc.join()
+
+
+def pass_through_queues(count, hand_offs=4):
+    queues = [queue.Queue(DEPTH) for _ in range(hand_offs)]
+
+    def feed():
+        for item in range(count):
+            queues[0].put(item)
+
+    def relay(source, target):
+        for _ in range(count):
+            target.put(source.get())
+
+    threads = [threading.Thread(target=feed)]
+    threads += [
+        threading.Thread(target=relay, args=queues[i : i + 2]) for i in range(hand_offs - 1)
+    ]
+    for thread in threads:
+        thread.start()
+    for _ in range(count):
+        queues[-1].get()
+    for thread in threads:
+        thread.join()
+
+
+def cost_figure(what, seconds, count):
+    ours, peer = (seconds[name] / count * 1e6 for name in ("ours", "peer"))
+    return Figure(what, ours / peer, at_most=1, detail=f"{ours:.1f} against {peer:.1f} µs")
+
+
+@benchmark
+def empty_iteration(bench):
+    count = bench.size(20_000, toy=50)
+    with Idle("cpu", depth=DEPTH) as acc:
+        seconds = bench.race(
+            ours=lambda: run_empty_iterations(acc, count), peer=lambda: pass_through_queues(count)
+        )
+    yield cost_figure("cost against four queue.Queue hand-offs", seconds, count)
+
+
+def increment(x):
+    return x + 1
+
+
+class Increment(vpp.VPP_ACC):
+    kernel = staticmethod(increment)
+
+
+def windowed_map(pool, function, items):
+    futures = deque()
+    for item in items:
+        futures.append(pool.submit(function, item))
+        if len(futures) == DEPTH:
+            yield futures.popleft().result()
+    yield from (future.result() for future in futures)
+
+
+@benchmark
+def small_map(bench):
+    items = [np.arange(16, dtype=np.int32)] * bench.size(20_000, toy=50)
+    with Increment("cpu", ncu=2, depth=DEPTH) as acc, ThreadPoolExecutor(2) as pool:
+        seconds = bench.race(
+            ours=lambda: deque(acc.map(items), maxlen=0),
+            peer=lambda: deque(windowed_map(pool, increment, items), maxlen=0),
+        )
+    yield cost_figure("cost against ThreadPoolExecutor", seconds, len(items))
+
+
+def nap():
+    time.sleep(0.005)
+
+
+class Nap(vpp.VPP_ACC):
+    kernel = staticmethod(nap)
+
+
+@benchmark
+def overlap(bench):
+    count = bench.size(200, toy=3)
+
+    def pipeline():
+        acc.send_each(range(count), lambda _: (nap(), acc.compute()))
+        acc.receive_all(nap)
+        acc.join()
+
+    with Nap("cpu", ncu=1) as acc:
+        seconds = bench.race(3, ours=pipeline, one=lambda: [nap() for _ in range(count)])
+    ratio = seconds["ours"] / seconds["one"]
+    yield Figure("three stages of 5 ms against one", ratio, at_most=1.05)
