@@ -1,4 +1,4 @@
-"""The rules for failures and cancels that random schedules do not reach: blocked bodies and such."""
+"""Rules for failures and cancels that random schedules do not reach, such as blocked bodies."""
 
 import concurrent.futures
 import contextlib

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar
@@ -15,6 +15,7 @@ from vppacc._backends.host import HostArray
 from vppacc._backends.interface import Stream
 from vppacc._errors import UsageError
 from vppacc._files.table import FileLike
+from vppacc._memory.arguments import ShapeLike, whole_number
 from vppacc._memory.device import Device
 from vppacc._memory.registry import DeviceSpec, get_devices
 from vppacc._runtime import allocating, bodies, calls, closing, computing, joining, syncing, tying
@@ -22,7 +23,7 @@ from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.core import Core
 from vppacc._runtime.futures import Future
 from vppacc._runtime.places import held_by, require_outside, unit_of
-from vppacc._runtime.pools import BufferPool, Direction, FileMode, RequiredRoute, whole_number
+from vppacc._runtime.pools import BufferPool, Direction, FileMode, RequiredRoute
 from vppacc._runtime.scope import enclosing_posts
 from vppacc._runtime.stats import Stats
 
@@ -237,7 +238,7 @@ class VPP_ACC:
 
     # In the send body
 
-    def alloc_buf(self, pool: BufferPool, shape: SupportsIndex | Sequence[SupportsIndex]) -> Buffer:
+    def alloc_buf(self, pool: BufferPool, shape: ShapeLike) -> Buffer:
         """This iteration's buffer from `pool`. Its contents are undefined."""
         return allocating.alloc_buf(held_by(self.__core, "send", "alloc_buf"), pool, shape)
 

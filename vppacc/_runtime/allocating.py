@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 
 from vppacc._backends.host import HostArray
 from vppacc._errors import UsageError
+from vppacc._memory.arguments import ShapeLike, whole_shape
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.iteration import Iteration
-from vppacc._runtime.pools import BufferPool, Direction, whole_number
+from vppacc._runtime.pools import BufferPool, Direction
 from vppacc._runtime.storage import Storage
 from vppacc._runtime.transfer import Written
 
@@ -26,26 +26,13 @@ def check_new(iteration: Iteration, pool: BufferPool) -> None:
         )
 
 
-def alloc_buf(
-    iteration: Iteration, pool: BufferPool, shape: SupportsIndex | Sequence[SupportsIndex]
-) -> Buffer:
-    if type(pool) is not BufferPool or pool in iteration.buffers:
-        check_new(iteration, pool)
-    dimensions: tuple[int, ...]
-    if type(shape) is int and shape >= 0:
-        dimensions, items = (shape,), shape
-    else:
-        sizes: Any = shape if isinstance(shape, tuple) or np.ndim(shape) else [shape]  # type: ignore[arg-type]
-        dimensions = tuple(whole_number(size, "A buffer's size") for size in sizes)
-        items = math.prod(dimensions)
+def alloc_buf(iteration: Iteration, pool: BufferPool, shape: ShapeLike) -> Buffer:
+    check_new(iteration, pool)
     if pool._uploads and not pool._has_host_side:
         raise UsageError(f"Only a file can fill a buffer of {pool!r}. Use file_buf.")
-    nbytes = items * pool._dtype.itemsize
-    storage = Storage(iteration, pool, dimensions, nbytes)
-    iteration.charge(nbytes)
-    storage.fixed = True
-    if pool._has_host_side:
-        storage.stage()
+    shape = whole_shape(shape)
+    storage = Storage(iteration, pool, shape, math.prod(shape) * pool._dtype.itemsize)
+    storage.fix(staged=pool._has_host_side)
     return iteration.add(storage)
 
 
@@ -78,7 +65,6 @@ def _borrow_from_host(iteration: Iteration, pool: BufferPool, array: HostArray) 
     if pool._downloads and not array.flags.writeable:
         raise ValueError("The array is read-only, so no output can land in it. Pass a copy.")
     storage = _storage_like(iteration, pool, array)
-    storage.fix()
     storage.borrowed = array
     address = array.ctypes.data
     if array.flags.c_contiguous and array.flags.aligned and _usable(iteration, address):
@@ -86,7 +72,7 @@ def _borrow_from_host(iteration: Iteration, pool: BufferPool, array: HostArray) 
         storage.staging_address = address
     else:
         storage.mirrored = True
-        storage.stage()
+    storage.fix(staged=storage.mirrored)
     return iteration.add(storage)
 
 
@@ -114,6 +100,7 @@ def adopt(iteration: Iteration, source: Iteration, buffer: Buffer) -> Buffer:
     if not storage.used:
         raise UsageError("That buffer never reached the device. Pass it to compute first.")
     iteration.move_to(iteration.run.core.lane_on(source.lane.device))
+    iteration.wait_for_room(storage.nbytes)
     iteration.charge(storage.nbytes)
     source.discharge(storage.nbytes)
     source.storages.remove(storage)

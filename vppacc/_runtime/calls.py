@@ -16,12 +16,12 @@ import numpy as np
 from vppacc._backends.host import HostArray, host_view
 from vppacc._backends.interface import DeviceArray
 from vppacc._errors import DeviceError, OutOfMemory, UsageError
+from vppacc._memory.arguments import plain_dtype
 from vppacc._memory.cache import size_class
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future
 from vppacc._runtime.lane import Job, Lane, Program
 from vppacc._runtime.meters import Recorder
-from vppacc._runtime.pools import plain_dtype
 from vppacc._runtime.recycling import SMALL
 from vppacc._runtime.storage import Resident
 from vppacc._runtime.transfer import Arrival, Copy, Transfer, Written
@@ -95,6 +95,8 @@ class _Call(Job):
             raise UsageError("The arguments are on different devices. Put them on one.")
         self.lane = lane
         self.arrivals = [*self.arrivals, Written(written)]
+        if isinstance(ours, np.ndarray):
+            ours.setflags(False)
         return ours
 
     def dispatch(self, lane: Lane) -> None:

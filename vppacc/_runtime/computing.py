@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from vppacc._backends.interface import DeviceArray
 from vppacc._errors import UsageError
 from vppacc._runtime import inbound
 from vppacc._runtime.buffer import Buffer
@@ -14,11 +16,16 @@ from vppacc._runtime.futures import Future
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Job
 from vppacc._runtime.storage import Resident, Storage
-from vppacc._runtime.trees import CONTAINERS, map_leaves
+from vppacc._runtime.trees import map_leaves
+
+
+def _device_side(buffer: Buffer) -> DeviceArray:
+    array = buffer._storage.device
+    return array if buffer._rows is None else array[buffer._rows]
 
 
 class _IterationJob(Job):
-    __slots__ = ("_storages", "iteration")
+    __slots__ = ("iteration",)
 
     def __init__(self, iteration: Iteration, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """`args` and `kwargs` are the user's; their buffers are sent to the device here."""
@@ -28,22 +35,53 @@ class _IterationJob(Job):
         self.recorder = run.recorder
         self.index = iteration.index
         self.future = Future(run.core)
+        # All arguments are checked before any is placed, so that a refusal changes nothing.
         storages: list[Storage] = []
-        self._storages = storages
-        self.args = list(map(self._bind, args))
-        if kwargs:
-            kwargs = {key: self._bind(arg) for key, arg in kwargs.items()}
-        self.kwargs = kwargs
-        if iteration.lane.unified and not iteration.moves_data:
+        for arg in args:
+            if type(arg) is Buffer and arg._storage.iteration is iteration:
+                storages.append(arg._storage)
+        flat = len(storages) == len(args) and not kwargs
+        if not flat:
+            storages.clear()
+            map_leaves(partial(self._check, storages), (args, kwargs))
+        for storage in storages:
+            if not storage.used:
+                storage.place(iteration)
+        if flat:
+            self.args, self.kwargs = list(map(_device_side, args)), kwargs
+        else:
+            self.args, self.kwargs = map_leaves(self._bind, (args, kwargs))
+        if iteration.moves_data or not iteration.lane.unified:
+            self._send_inputs(storages)
+        else:
+            self.arrivals = ()
             for storage in storages:
                 storage.used = True
-            self.arrivals = ()
-        else:
-            self._send_inputs()
 
-    def _send_inputs(self) -> None:
+    def _check(self, storages: list[Storage], leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            raise TypeError(
+                "compute takes Buffers, not NumPy arrays. Wrap the array with user_buf, "
+                "or with resident_buf if every job needs it."
+            )
+        if type(leaf) is Buffer:
+            if leaf._storage.iteration is self.iteration:
+                storages.append(leaf._storage)
+            elif isinstance(leaf._storage, Resident):
+                leaf._on(self.iteration.lane.device)
+            else:
+                raise UsageError(
+                    "That Buffer belongs to another iteration. Make buffers anew in each call of "
+                    "the send body, or use resident_buf."
+                )
+        return leaf
+
+    def _bind(self, leaf: Any) -> Any:
+        return leaf._on(self.iteration.lane.device) if type(leaf) is Buffer else leaf
+
+    def _send_inputs(self, storages: list[Storage]) -> None:
         inputs = []
-        for storage in self._storages:
+        for storage in storages:
             if not storage.used:
                 storage.used = True
                 if storage.pool._uploads and storage.arrival is None:
@@ -53,33 +91,7 @@ class _IterationJob(Job):
         except BaseException as error:
             self.iteration.fail(error, "upload")  # even if the body catches it: data is missing
             raise
-        self.arrivals = [*{s.arrival: None for s in self._storages if s.arrival is not None}]
-
-    def _bind(self, arg: Any, nested: bool = False) -> Any:
-        if type(arg) is not Buffer:
-            return arg if nested else self._bind_other(arg)
-        storage, iteration = arg._storage, self.iteration
-        if storage.iteration is iteration:
-            if not storage.used:
-                storage.place(iteration)
-            self._storages.append(storage)
-            return storage.device if arg._rows is None else storage.device[arg._rows]
-        if not isinstance(storage, Resident):
-            raise UsageError(
-                "That Buffer belongs to another iteration. Make buffers anew in each call of "
-                "the send body, or use resident_buf."
-            )
-        return arg._on(iteration.lane.device)
-
-    def _bind_other(self, arg: Any) -> Any:
-        if isinstance(arg, np.ndarray):
-            raise TypeError(
-                "compute takes Buffers, not NumPy arrays. Wrap the array with user_buf, "
-                "or with resident_buf if every job needs it."
-            )
-        if isinstance(arg, CONTAINERS):
-            return map_leaves(lambda leaf: self._bind(leaf, nested=True), arg)
-        return arg
+        self.arrivals = [*{s.arrival: None for s in storages if s.arrival is not None}]
 
     def begin(self) -> bool:
         iteration = self.iteration

@@ -16,20 +16,22 @@ from numpy.typing import ArrayLike
 from vppacc._backends.host import host_view
 from vppacc._backends.interface import DeviceArray, Event
 from vppacc._errors import DeviceError, OutOfMemory, UsageError
+from vppacc._memory.buffers import DeviceBuffer
 from vppacc._memory.cache import size_class
+from vppacc._memory.copying import is_on_gpu
 from vppacc._memory.device import Device
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.calls import Calls
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Lane, Program
 from vppacc._runtime.meters import Recorder
+from vppacc._runtime.outbound import FETCHED_AHEAD
 from vppacc._runtime.pipeline import describe
 from vppacc._runtime.pools import BufferPool, Direction
 from vppacc._runtime.run import Run, unjoined
 from vppacc._runtime.storage import Resident
 from vppacc._runtime.transfer import Copy, Transfer
 
-_DLPACK_HOST = (1, 3)  # ordinary and pinned
 _OTHER_STAGES = 4  # places for the iterations that are being sent, read, written and received
 
 _pid = os.getpid()  # asking at each submit would be a system call
@@ -149,12 +151,12 @@ class Core:
 
     @staticmethod
     def is_on_host(array: Any) -> bool:
-        return array.__dlpack_device__()[0] in _DLPACK_HOST
+        return not isinstance(array, DeviceBuffer) and not is_on_gpu(array)
 
     def borrow(self, array: Any) -> tuple[Lane, DeviceArray, Event]:
         """A foreign device array's lane, our view of it, and the event that ends its writing."""
         for lane in self.lanes:
-            if borrowed := lane.backend.borrow(array):
+            if borrowed := lane.device._borrow(array):
                 return lane, *borrowed
         raise UsageError(
             f"The array is on a device that this {self.name} does not use. "
@@ -185,6 +187,8 @@ class Core:
             lane.device_cache.preallocate([pool._room for pool in pools] * depth)
             if not lane.unified:
                 crossing = [p._room for p in pools if p._direction is not Direction.remote]
+                small = [p for p in pools if p._downloads and p._room <= FETCHED_AHEAD]
+                crossing += [FETCHED_AHEAD] * len(small)
                 lane.host_cache.preallocate(crossing * depth)
         self._sized_pools.add(new)
 

@@ -72,11 +72,12 @@ class Iteration:
             )
         return self.buffers[pool]
 
+    def wait_for_room(self, nbytes: int) -> None:
+        self.run.wait_for_room(self, self.lane, nbytes)
+
     def charge(self, nbytes: int) -> None:
-        """From the send body: count `nbytes` against the memory limit, waiting until they fit."""
+        """From the send body: count `nbytes` against the memory limit."""
         run, lane = self.run, self.lane
-        if run.memory_limit is not None:
-            run.wait_for_room(self, lane, nbytes)
         self.charged += nbytes
         lane.taken += nbytes
         held = lane.taken - lane.returned + lane.resident
@@ -125,6 +126,7 @@ class Iteration:
         nbytes = self.charged
         self.discharge(nbytes)
         self.lane = lane
+        self.wait_for_room(nbytes)
         self.charge(nbytes)
 
     def hold(self) -> None:

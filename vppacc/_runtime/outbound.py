@@ -21,7 +21,7 @@ from vppacc._trace.ranges import ranged
 if TYPE_CHECKING:
     from vppacc._runtime.iteration import Iteration
 
-_FETCHED_AHEAD = 4096
+FETCHED_AHEAD = 4096
 """A callback's first read is a size, which must not queue behind the last iteration's payload."""
 
 
@@ -95,8 +95,8 @@ def _fetch_ahead(iteration: Iteration, outputs: list[Storage]) -> None:
     """Into memory of its own, so that a forgotten sync still shows. Counted once asked for."""
     copies = []
     for storage in outputs:
-        if 0 < storage.nbytes <= _FETCHED_AHEAD:
-            lease = iteration.lane.host_cache.take(storage.nbytes, _FETCHED_AHEAD)
+        if 0 < storage.nbytes <= FETCHED_AHEAD:
+            lease = iteration.lane.host_cache.take(storage.nbytes, FETCHED_AHEAD)
             iteration.run.recorder.system_allocations += lease.fresh
             storage.fetched = host_view(lease.address, (storage.nbytes,), BYTE, lease)
             memory = lease, storage.device

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import enum
-import operator
-from typing import Any, Literal, SupportsIndex, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vppacc._files.routes import Route
+from vppacc._memory.arguments import plain_dtype, whole_number
 
 RequiredRoute: TypeAlias = Literal["direct", "gds"] | None
 
@@ -28,34 +27,6 @@ class FileMode(enum.Enum):
 
     h2c = "h2c"
     p2p = "p2p"
-
-
-def whole_number(value: SupportsIndex, name: str, least: int = 0) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}.")
-    return number
-
-
-def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """A dtype whose items are nothing but their bytes."""
-    found = np.dtype(dtype)
-    if found.hasobject or found.shape or not found.itemsize:
-        raise TypeError(f"A buffer cannot hold {found}. Use a numeric or fixed-size record dtype.")
-    return found
-
-
-def _least_route(required: RequiredRoute, file_mode: FileMode | None) -> Route:
-    if required is None:
-        return Route.plain
-    if required not in ("direct", "gds"):
-        raise ValueError(f"{required!r} is no route to require. Use 'direct', 'gds' or None.")
-    if file_mode is not FileMode.p2p:
-        raise ValueError(f"Only a p2p pool can take the {required} route. Pass vpp.p2p.")
-    return Route[required]
 
 
 class BufferPool:

@@ -74,7 +74,7 @@ class Results:
             return leaf.copy()  # it may be a buffer, the unit's state or a view of either
         if not hasattr(leaf, "__dlpack__"):
             return leaf
-        if borrowed := backend.borrow(leaf):
+        if borrowed := self._device._borrow(leaf):
             return self._download(backend.xp.asarray(borrowed[0], order="C"))
         return np.from_dlpack(leaf).copy()
 

@@ -83,37 +83,45 @@ class Storage:
             itemsize = self.pool._dtype.itemsize
             self.resize(-(-max(inputs, default=0) // itemsize) * itemsize)
 
-    def fix(self) -> None:
-        """Make the size final, once there is memory for it."""
+    def fix(self, staged: bool = False) -> None:
+        """Make the size final, once there is memory for it. A refusal changes nothing."""
+        iteration = self.iteration or self.owner()
         if self.follows_inputs:
             self.refresh_size()
-        (self.iteration or self.owner()).charge(self.nbytes)
+        if iteration.run.memory_limit is not None:
+            iteration.wait_for_room(self.nbytes)
+        if staged:
+            self._allocate_staging(iteration)
+        iteration.charge(self.nbytes)
         self.fixed = True
 
     def stage(self) -> HostArray:
         """The contiguous host side, allocated at its first need."""
-        if self.staging is not None:
-            return self.staging
-        if not self.fixed:
-            self.fix()
-        iteration = self.iteration or self.owner()
+        if self.staging is None:
+            if self.fixed:
+                self._allocate_staging(self.owner())
+            else:
+                self.fix(staged=True)
+        assert self.staging is not None
+        return self.staging
+
+    def _allocate_staging(self, iteration: Iteration) -> None:
         pool, lane = self.pool, iteration.lane
         recycled = lane.recycles and self.nbytes <= SMALL
         if recycled and (found := iteration.run.recycler.take(pool, self.shape)):
             self.staging, self.staging_address = found
-            return found[0]
+            return
         lease = iteration.lease(lane.host_cache, self.nbytes, pool)
-        array = self.staging = host_view(lease.address, self.shape, pool._dtype, lease)
+        self.staging = host_view(lease.address, self.shape, pool._dtype, lease)
         self.staging_address = lease.address
         if recycled:
-            iteration.run.recycler.keep(pool, array, lease.address)
-        return array
+            iteration.run.recycler.keep(pool, self.staging, lease.address)
 
     def place(self, iteration: Iteration) -> None:
         """Give it a device side, and freeze an input."""
         pool, lane = self.pool, iteration.lane
         if not self.fixed:
-            self.fix()
+            self.fix(staged=lane.unified or pool._has_host_side)
         if self.device is not None:
             pass
         elif lane.unified:

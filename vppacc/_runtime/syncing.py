@@ -6,11 +6,11 @@ from typing import SupportsIndex
 
 from vppacc._errors import UsageError
 from vppacc._files.inspecting import FileLike
+from vppacc._memory.arguments import whole_number
 from vppacc._runtime import outbound
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future
 from vppacc._runtime.iteration import Iteration
-from vppacc._runtime.pools import whole_number
 from vppacc._runtime.routing import routing_for
 from vppacc._runtime.tying import file_position
 

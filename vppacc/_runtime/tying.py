@@ -10,11 +10,12 @@ from typing import SupportsIndex
 
 from vppacc._errors import UsageError
 from vppacc._files.inspecting import FileLike
+from vppacc._memory.arguments import whole_number
 from vppacc._runtime import inbound
 from vppacc._runtime.allocating import check_new
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.iteration import Iteration
-from vppacc._runtime.pools import BufferPool, Direction, whole_number
+from vppacc._runtime.pools import BufferPool, Direction
 from vppacc._runtime.routing import routing_for
 from vppacc._runtime.storage import Storage, Tie
 
