@@ -1,0 +1,65 @@
+"""Arrow's C Device data interface: pyarrow exports the shadow, and its pointers are moved."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from vppacc.arrow._shadow import Shadow
+
+_DEVICE_CUDA = 2
+
+
+class _Array(ctypes.Structure):
+    pass
+
+
+_Array._fields_ = [
+    ("length", ctypes.c_int64),
+    ("null_count", ctypes.c_int64),
+    ("offset", ctypes.c_int64),
+    ("n_buffers", ctypes.c_int64),
+    ("n_children", ctypes.c_int64),
+    ("buffers", ctypes.POINTER(ctypes.c_size_t)),
+    ("children", ctypes.POINTER(ctypes.POINTER(_Array))),
+    ("dictionary", ctypes.POINTER(_Array)),
+    ("release", ctypes.c_void_p),
+    ("private_data", ctypes.c_void_p),
+]
+
+
+class _DeviceArray(ctypes.Structure):
+    _fields_ = [
+        ("array", _Array),
+        ("device_id", ctypes.c_int64),
+        ("device_type", ctypes.c_int32),
+        ("sync_event", ctypes.c_void_p),
+        ("reserved", ctypes.c_int64 * 3),
+    ]
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _move_pointers(array: _Array, shadow: Shadow, base: int) -> None:
+    for index in range(array.n_buffers):
+        if (offset := shadow.offset_of(array.buffers[index])) is not None:
+            array.buffers[index] = base + offset
+    for index in range(array.n_children):
+        _move_pointers(array.children[index].contents, shadow, base)
+    if array.dictionary:
+        _move_pointers(array.dictionary.contents, shadow, base)
+
+
+def export(shadow: Shadow, layout: Any, options: dict[str, Any]) -> tuple[object, object]:
+    """The capsules for `layout`, an array or batch of the shadow's. pyarrow's release frees all."""
+    schema, capsule = layout.__arrow_c_device_array__(**options)
+    device = shadow.data.device
+    device.synchronize()  # so that the consumer needs no event
+    exported = _DeviceArray.from_address(_capsule_pointer(capsule, b"arrow_device_array"))
+    _move_pointers(exported.array, shadow, shadow.data.ptr)
+    if device.kind == "cuda":
+        exported.device_type, exported.device_id = _DEVICE_CUDA, device.index
+    return schema, capsule

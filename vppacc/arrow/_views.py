@@ -1,0 +1,199 @@
+"""A batch and its columns, as views of device memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import vppacc as vpp
+from vppacc.arrow import _c_device
+from vppacc.arrow._shadow import Shadow
+
+_LARGE_OFFSETS = (pa.types.is_large_list, pa.types.is_large_binary, pa.types.is_large_string)
+_SMALL_OFFSETS = (pa.types.is_list, pa.types.is_map, pa.types.is_binary, pa.types.is_string)
+
+
+def _children(array: pa.Array) -> list[pa.Array]:
+    if isinstance(array, pa.StructArray | pa.UnionArray):
+        return [array.field(index) for index in range(array.type.num_fields)]
+    if isinstance(array, pa.RunEndEncodedArray):
+        return [array.run_ends, array.values]
+    return [array.values] if array.type.num_fields else []
+
+
+def _item_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
+    """The NumPy type of a fixed-width type's stored items."""
+    if pa.types.is_dictionary(kind):
+        return _item_dtype(kind.index_type)
+    if pa.types.is_floating(kind):
+        return np.dtype(f"f{kind.byte_width}")
+    if pa.types.is_unsigned_integer(kind):
+        return np.dtype(f"u{kind.byte_width}")
+    if pa.types.is_interval(kind) or pa.types.is_fixed_size_binary(kind):
+        return np.dtype((np.uint8, (kind.byte_width,)))
+    if pa.types.is_signed_integer(kind) or pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        words = kind.byte_width // 8
+        return np.dtype((np.int64, (words,)) if words > 1 else f"i{kind.byte_width}")
+    return None
+
+
+class DeviceColumn:
+    """One Arrow array in device memory. Its buffers keep that memory alive."""
+
+    def __init__(self, shadow: Shadow, layout: pa.Array) -> None:
+        self._shadow = shadow
+        self._layout = layout
+        while isinstance(layout, pa.ExtensionArray):
+            layout = layout.storage
+        self._storage_type = kind = layout.type
+        own = layout.buffers()[: kind.num_buffers if kind.num_fields else None]
+        self._buffers = [shadow.on_device(buffer) for buffer in own]
+        self._children = [DeviceColumn(shadow, child) for child in _children(layout)]
+        is_coded = pa.types.is_dictionary(kind)
+        self._dictionary = DeviceColumn(shadow, layout.dictionary) if is_coded else None
+
+    def __repr__(self) -> str:
+        return f"<DeviceColumn of {len(self):,} {self.type} on {self.device}>"
+
+    def __len__(self) -> int:
+        return len(self._layout)
+
+    @property
+    def device(self) -> vpp.Device:
+        return self._shadow.data.device
+
+    @property
+    def type(self) -> pa.DataType:
+        return self._layout.type
+
+    @property
+    def null_count(self) -> int:
+        return int(self._layout.null_count)
+
+    @property
+    def buffers(self) -> list[vpp.DeviceBuffer | None]:
+        """Its own buffers as bytes, padding included, in the order that pyarrow lists them."""
+        return [None if buffer is None else buffer[:] for buffer in self._buffers]
+
+    @property
+    def children(self) -> list[DeviceColumn]:
+        """The columns inside a list, map, struct, union or run-end encoded one."""
+        return list(self._children)
+
+    @property
+    def dictionary(self) -> DeviceColumn | None:
+        return self._dictionary
+
+    @property
+    def validity(self) -> vpp.DeviceBuffer | None:
+        """A bit for each row, lowest first, that is 0 for a null. `None` if there is no bitmap."""
+        if self._buffers[0] is None or not self.null_count:
+            return None
+        return self._items(0, -(-len(self) // 8), np.dtype(np.uint8))
+
+    @property
+    def values(self) -> vpp.DeviceBuffer:
+        """A fixed-width column's items, or a dictionary's indices; a null's item is arbitrary.
+
+        For strings and binaries it is their bytes, and for booleans their bits.
+        """
+        kind = self._storage_type
+        if (dtype := _item_dtype(kind)) is not None:
+            return self._items(1, len(self), dtype)
+        if pa.types.is_boolean(kind):
+            return self._items(1, -(-len(self) // 8), np.dtype(np.uint8))
+        if self._offset_dtype() is not None and not self._children:
+            return self._bytes(2)[:]
+        raise TypeError(f"A column of {self.type} has no flat values. Use its children or buffers.")
+
+    @property
+    def offsets(self) -> vpp.DeviceBuffer:
+        """Where each string, binary, list or map starts, and where the last one ends."""
+        if (dtype := self._offset_dtype()) is None:
+            raise TypeError(f"A column of {self.type} has no offsets. Use its values or buffers.")
+        if not len(self) and not len(self._bytes(1)):  # writers may leave the lone zero out
+            return self.device.upload(np.zeros(1, dtype))
+        return self._items(1, len(self) + 1, dtype)
+
+    def _offset_dtype(self) -> np.dtype[Any] | None:
+        for tests, dtype in ((_SMALL_OFFSETS, np.int32), (_LARGE_OFFSETS, np.int64)):
+            if any(test(self._storage_type) for test in tests):
+                return np.dtype(dtype)
+        return None
+
+    def _bytes(self, index: int) -> vpp.DeviceBuffer:
+        buffer = self._buffers[index]
+        return self._shadow.data[:0] if buffer is None else buffer
+
+    def _items(self, index: int, count: int, dtype: np.dtype[Any]) -> vpp.DeviceBuffer:
+        piece = self._bytes(index)[: count * dtype.itemsize]
+        if len(piece) < count * dtype.itemsize:
+            raise ValueError(f"The batch is damaged: a buffer of {self!r} is too short.")
+        return piece.view(dtype.base, (count, *dtype.shape))
+
+    def to_pyarrow(self) -> pa.Array:
+        """A copy on the host."""
+        kind, rows, nulls = self._storage_type, len(self), self.null_count
+        buffers = [None if b is None else pa.py_buffer(b.to_numpy()) for b in self._buffers]
+        if self._dictionary is not None:
+            dictionary = self._dictionary.to_pyarrow()
+            array = pa.DictionaryArray.from_buffers(kind, rows, buffers, dictionary, nulls)
+        else:
+            children = [child.to_pyarrow() for child in self._children]
+            array = pa.Array.from_buffers(kind, rows, buffers, nulls, children=children)
+        return array if kind == self.type else array.view(self.type)
+
+    def __arrow_c_device_array__(
+        self, requested_schema: object = None, **options: Any
+    ) -> tuple[object, object]:
+        return _c_device.export(self._shadow, self._layout, options)
+
+
+class DeviceBatch:
+    """A record batch in device memory. `batch["name"]` and `batch[0]` are its columns."""
+
+    def __init__(self, shadow: Shadow, layout: pa.RecordBatch) -> None:
+        self._shadow = shadow
+        self._layout = layout
+        self._columns = [DeviceColumn(shadow, column) for column in layout.columns]
+
+    def __repr__(self) -> str:
+        return f"<DeviceBatch of {self.num_rows:,} rows of {self.schema.names} on {self.device}>"
+
+    @property
+    def device(self) -> vpp.Device:
+        return self._shadow.data.device
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._layout.schema
+
+    @property
+    def num_rows(self) -> int:
+        return int(self._layout.num_rows)
+
+    @property
+    def columns(self) -> list[DeviceColumn]:
+        return list(self._columns)
+
+    def __getitem__(self, key: int | str) -> DeviceColumn:
+        if not isinstance(key, str):
+            return self._columns[key]
+        found = self.schema.get_all_field_indices(key)
+        if len(found) != 1:
+            raise KeyError(f"{len(found)} columns are named {key!r}. See schema, or use a number.")
+        return self._columns[int(found[0])]
+
+    def to_pyarrow(self) -> pa.RecordBatch:
+        """A copy on the host."""
+        if not self._columns:
+            return self._layout.select([])  # which alone keeps the number of rows
+        arrays = [column.to_pyarrow() for column in self._columns]
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+    def __arrow_c_device_array__(
+        self, requested_schema: object = None, **options: Any
+    ) -> tuple[object, object]:
+        return _c_device.export(self._shadow, self._layout, options)
