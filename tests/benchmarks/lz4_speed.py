@@ -20,7 +20,8 @@ from vppacc.filters import lz4
 
 GIB = 1 << 30
 VPPACC = [sys.executable, "-m", "vppacc"]
-ON_CPU = {"env": child_env("cpu", stand_in=False)}
+# An installed package has its bytecode; a checkout must be allowed to cache it.
+ON_CPU = {"env": child_env("cpu", stand_in=False, PYTHONDONTWRITEBYTECODE="")}
 
 
 def silesia(bench, size):

@@ -59,6 +59,8 @@ def test_wrong_arguments_are_refused_before_any_launch():
     with Pack("emu") as acc:
         with pytest.raises(ValueError, match="100 bytes of the 108 needed"):
             lz4.compress_blocks(acc, data, data.copy())
+        with pytest.raises(ValueError, match="read-only"):
+            lz4.compress_blocks(acc, data, np.frombuffer(bytes(200), np.uint8))
         with pytest.raises(ValueError, match="strided"):
             lz4.compress_blocks(acc, data[::2], data.copy())
         with pytest.raises(ValueError, match="no block size 1000"):

@@ -27,7 +27,7 @@ def compress_blocks(
     """
     block_size_code(block_size)
     source = _as_bytes(source, "source")
-    target = _as_bytes(target, "target", compress_bound(len(source)), "compress_bound()")
+    target = _as_target(target, compress_bound(len(source)), "compress_bound()")
     if not len(source):
         return 0
     if acc.device.kind == "cpu":
@@ -41,12 +41,18 @@ def decompress_blocks(acc: vpp.VPP_ACC, source: Any, blocks: Blocks, target: Any
     `source` is the device array of `blocks.load`'s buffer. A damaged block is a `FrameError`.
     """
     source = _as_bytes(source, "source", blocks.nbytes, "Blocks.load()")
-    target = _as_bytes(target, "target", blocks.capacity, "Blocks.capacity")
+    target = _as_target(target, blocks.capacity, "Blocks.capacity")
     if not blocks.nbytes:
         return 0
     if acc.device.kind == "cpu":
         return _host.decompress(source, blocks._layout, target)
     return _warps.decompress(acc.xp, source, blocks._layout, target)
+
+
+def _as_target(array: Any, least: int, sized_by: str) -> Any:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError("the target array is read-only; take it from an output or remote pool")
+    return _as_bytes(array, "target", least, sized_by)
 
 
 def _as_bytes(array: Any, role: str, least: int = 0, sized_by: str = "") -> Any:

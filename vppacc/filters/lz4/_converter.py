@@ -19,9 +19,9 @@ from vppacc.filters.lz4._io import append
 Progress = Callable[[int], object]
 
 # A GPU wants a thousand blocks at once; a core wants its batch in its cache.
-_BATCH_SIZES = {"cuda": 64 << 20, "cpu": 2 << 20, "emu": 1 << 20}
+_BATCH_SIZES = {"cuda": 64 << 20, "cpu": 4 << 20, "emu": 1 << 20}
 # Or memory would grow with the number of cores and with the size of a file's blocks.
-_CPU_MEMORY_LIMIT = 128 << 20
+_CPU_MEMORY_LIMIT = 256 << 20
 
 
 @dataclass(frozen=True)

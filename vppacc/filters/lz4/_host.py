@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,52 +13,63 @@ from vppacc.filters.lz4._format import STORED, WORD, checksum, word
 
 
 @functools.cache
-def _liblz4() -> Any:
-    import lz4.block
+def _liblz4() -> ctypes.CDLL:
+    """The library inside python-lz4. The package's own functions copy each result twice."""
+    from lz4.block import _block
 
-    # It mallocs twice for each block. Once glibc has seen a larger allocation freed, it keeps
-    # that memory, instead of returning it to the system and faulting it in again every time.
-    bytes(24 << 20)
-    return lz4.block
+    library = ctypes.CDLL(_block.__file__)
+    for function in library.LZ4_compress_default, library.LZ4_decompress_safe:
+        # Source, target, the source's size and the target's room.
+        function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int
+    return library
 
 
 def compress(source: NDArray[np.uint8], target: NDArray[np.uint8], block_size: int) -> int:
+    encode = _liblz4().LZ4_compress_default
+    source_at, target_at, output = source.ctypes.data, target.ctypes.data, target.data
     end = 0
     for start in range(0, len(source), block_size):
-        block = source.data[start : start + block_size]
-        data = _liblz4().compress(block, store_size=False)
-        size_word = len(data)
-        if len(data) >= len(block):
-            data, size_word = block, len(block) | STORED
-        for part in word(size_word), data, word(checksum(data)):
-            end = _put(target, end, part)
+        block = source[start : start + block_size]
+        data_start = end + WORD
+        size = size_word = encode(
+            source_at + start, target_at + data_start, len(block), len(block) - 1
+        )
+        if not size:  # it would not have shrunk
+            size, size_word = len(block), len(block) | STORED
+            target[data_start : data_start + size] = block
+        data_end = data_start + size
+        output[end:data_start] = word(size_word)
+        end = data_end + WORD
+        output[data_end:end] = word(checksum(output[data_start:data_end]))
     return end
 
 
 def decompress(source: NDArray[np.uint8], layout: Layout, target: NDArray[np.uint8]) -> int:
+    decode = _liblz4().LZ4_decompress_safe
+    source_at, target_at, blocks = source.ctypes.data, target.ctypes.data, source.data
     end = 0
     for index, (start, size_word, room, _) in enumerate(layout.rows):
-        stop = start + (size_word & ~STORED)
-        block = source.data[start:stop]
-        if layout.has_checksums and word(checksum(block)) != source.data[stop : stop + WORD]:
+        size = size_word & ~STORED
+        stop = start + size
+        if (
+            layout.has_checksums
+            and word(checksum(blocks[start:stop])) != blocks[stop : stop + WORD]
+        ):
             raise layout.error(index, BAD_CHECKSUM)
-        data = block if size_word & STORED else decode(block, room)
-        if data is None:
+        if size_word & STORED:
+            target[end : end + size] = source[start:stop]
+        elif (size := decode(source_at + start, target_at + end, size, room)) < 0:
             raise layout.error(index, BAD_DATA)
-        end = _put(target, end, data)
+        end += size
     return end
 
 
-def decode(block: memoryview, room: int, history: bytes = b"") -> bytes | None:
+def decode_linked(block: memoryview, room: int, history: bytes) -> bytes | None:
     """What a block holds, or `None` if it is not valid or holds more than `room` bytes."""
+    import lz4.block
+
     try:
-        data: bytes = _liblz4().decompress(block, uncompressed_size=room, dict=history)
-    except _liblz4().LZ4BlockError:
+        data: bytes = lz4.block.decompress(block, uncompressed_size=room, dict=history)
+    except lz4.block.LZ4BlockError:
         return None
     return data
-
-
-def _put(target: NDArray[np.uint8], start: int, data: bytes | memoryview) -> int:
-    end = start + len(data)
-    target[start:end] = np.frombuffer(data, np.uint8)  # NumPy copies without the GIL
-    return end

@@ -214,7 +214,7 @@ class FrameReader:
         block = source.read(size_word & ~STORED)
         if frame.has_checksums and source.number() != _format.checksum(block):
             raise damaged(source.name, start, BAD_CHECKSUM)
-        data = block if size_word & STORED else _host.decode(block, room, frame.history)
+        data = block if size_word & STORED else _host.decode_linked(block, room, frame.history)
         if data is None:
             raise damaged(source.name, start, BAD_DATA)
         frame.history = (frame.history + data[-_HISTORY:])[-_HISTORY:]
