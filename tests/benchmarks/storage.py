@@ -58,11 +58,15 @@ def evict(path):
 
 
 def fio_seconds(path):
-    """By fio's own clock, which leaves out its start-up."""
+    """By fio's own clock, which leaves out its start-up.
+
+    Its buffers get huge pages like ours. Without them it is several times slower on some disks.
+    """
+    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     options = {"name": "peer", "filename": path.name, "rw": "read", "direct": 1, "bs": PIECE}
     options |= {"ioengine": "libaio", "iodepth": _MOST_READERS, "output-format": "json"}
     command = ["fio", *(f"--{name}={value}" for name, value in options.items())]
-    report = subprocess.run(command, cwd=path.parent, check=True, capture_output=True).stdout
+    report = subprocess.check_output(command, cwd=path.parent, env=env)
     read = json.loads(report)["jobs"][0]["read"]
     return read["io_bytes"] / read["bw_bytes"]
 

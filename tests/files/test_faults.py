@@ -92,6 +92,14 @@ def test_a_full_disk_leaves_a_prefix_of_whole_iterations_in_every_file(acc, room
     assert contents("full") == contents("roomy") == b"".join(chunks[:whole])
 
 
+def test_a_failed_append_keeps_none_of_the_room_reserved_for_it(monkeypatch):
+    fill_disk_at(monkeypatch, "full", 2 << 20)
+    with Copier() as acc, pytest.raises(OSError, match="No space"):
+        acc.append("full", [first := noise((1 << 20) + 1), bytes(8 << 20)])
+    assert contents("full") == first
+    assert os.stat("full").st_blocks * 512 < 4 << 20
+
+
 def test_a_failure_cuts_an_open_file_back_no_further_than_the_run_began(acc):
     before = make("log", 10)
     chunks = [noise(LARGE + 1, seed) for seed in range(4)]

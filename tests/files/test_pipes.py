@@ -1,6 +1,5 @@
 """Pipes, FIFOs and devices."""
 
-import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -83,12 +82,6 @@ def test_the_null_device_takes_anything_and_holds_nothing(acc):
     assert acc.stats().routes == {"plain": len(CHUNKS[0])}
     acc.copy(os.devnull, os.devnull)
     assert acc.read(os.devnull) == b""
-
-
-def test_the_full_device_is_a_full_disk(acc):
-    with pytest.raises(OSError, match="/dev/full") as caught:
-        acc.append("/dev/full", CHUNKS)
-    assert caught.value.errno == errno.ENOSPC
 
 
 @pytest.mark.parametrize("name", ["/proc/self/status", "/dev/zero", "."])

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from vppacc._files.descriptor import Descriptor, named
 from vppacc._files.inspecting import Identity
 from vppacc._files.moving import Part, Span, move, write_on
+from vppacc._files.reserving import reserve
 from vppacc._files.routes import Route, Routing
 
 
@@ -59,6 +60,7 @@ class File:
                 return [Part(Route.plain, 0, len(span.host))] if span.host else []
             end = os.lseek(descriptor.fd, 0, os.SEEK_END)
             starts_at(self, end)
+            reserve(descriptor.fd, end, len(span.host))
             parts = move(descriptor, span, end, writing=True)
             descriptor.seek(end + len(span.host))
         except OSError as error:

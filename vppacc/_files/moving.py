@@ -6,7 +6,6 @@ No block is ever read, changed and written back, so neighbouring writes cannot u
 from __future__ import annotations
 
 import errno
-import mmap
 import os
 import select
 import threading
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vppacc._backends.host import HostArray
 from vppacc._backends.interface import Backend
 from vppacc._files import gds
 from vppacc._files.descriptor import Descriptor
@@ -22,6 +22,7 @@ from vppacc._files.routes import BLOCK, PLAIN, Route, Routing
 
 PIECE = 4 << 20
 """What a reader moves at a time: enough to hide a request's latency, yet shared among several."""
+_HUGE_PAGE = 2 << 20
 _POLL_MS = 100
 _NOT_DIRECTLY = (errno.EINVAL, errno.ENOTSUP, errno.EFAULT)  # EFAULT: memory that a driver maps
 
@@ -132,20 +133,22 @@ def _move_part(
 
 
 class _Aligned(threading.local):
-    memory: memoryview | None = None
+    memory: HostArray | None = None
 
 
 _aligned = _Aligned()
 
 
 def _bounce(fd: int, memory: memoryview, offset: int, writing: bool) -> int:
-    """Direct I/O for memory that is not aligned where the file is."""
+    """Direct I/O for memory that is not aligned where the file is. NumPy's copies free the GIL."""
     if _aligned.memory is None:
-        _aligned.memory = memoryview(mmap.mmap(-1, PIECE, mmap.MAP_PRIVATE))
+        # NumPy asks for huge pages, with which a piece is a few requests instead of many.
+        room = np.empty(PIECE + _HUGE_PAGE, np.uint8)
+        _aligned.memory = room[-room.ctypes.data % _HUGE_PAGE :]
     aligned = _aligned.memory[: len(memory)]
     if writing:
-        np.copyto(np.asarray(aligned), np.asarray(memory))  # unlike a memoryview, frees the GIL
-        return os.pwrite(fd, aligned, offset)
-    count = os.preadv(fd, [aligned], offset)
-    np.copyto(np.asarray(memory[:count]), np.asarray(aligned[:count]))
+        aligned[:] = memory
+        return os.pwrite(fd, aligned.data, offset)
+    count = os.preadv(fd, [aligned.data], offset)
+    np.asarray(memory)[:count] = aligned[:count]
     return count
