@@ -235,6 +235,7 @@ class CudaBackend(Backend):
         self._lost: str | None = None
         self.spare_events: list[int] = []
         self.spare_streams: list[Any] = []
+        self._streams: list[Any] = []  # or the collector could destroy one on its way to be spare
         start = self.create_stream().record()
         start.synchronize()
         self.anchor = start, perf_counter()
@@ -325,6 +326,7 @@ class CudaBackend(Backend):
             stream = self.spare_streams.pop()
         except IndexError:
             stream = self.call(lambda: cupy.cuda.Stream(non_blocking=True))
+            self._streams.append(stream)
         return _OwnedStream(self, stream)
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:

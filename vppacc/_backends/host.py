@@ -17,6 +17,9 @@ from vppacc._errors import OutOfMemory
 
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+set_writable: Callable[..., None] = np.ndarray.setflags
+"""Takes the flag by position, which NumPy's annotations forbid: a keyword is far slower."""
+
 ALIGNMENT = 256  # what cudaMalloc gives, so that kernels may assume the same everywhere
 _HUGE_PAGE = 2 << 20
 _MOST_CREDIT = 64 << 20  # asking what is free costs more than a small allocation does

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vppacc._backends.host import HostArray, host_view
+from vppacc._backends.host import HostArray, host_view, set_writable
 from vppacc._backends.interface import DeviceArray
 from vppacc._errors import DeviceError, OutOfMemory, UsageError
 from vppacc._memory.arguments import plain_dtype
@@ -71,7 +71,7 @@ class _Call(Job):
             self.nbytes += (nbytes := arg.nbytes)
             if nbytes <= SMALL and calls.all_unified and not arg.dtype.hasobject:
                 copy = np.array(arg, order="C")  # NumPy's own cache is quicker than ours
-                copy.setflags(False)
+                set_writable(copy, False)
                 return copy
             self._placed = False
             return calls.stage(arg)
@@ -96,7 +96,7 @@ class _Call(Job):
         self.lane = lane
         self.arrivals = [*self.arrivals, Written(written)]
         if isinstance(ours, np.ndarray):
-            ours.setflags(False)
+            set_writable(ours, False)
         return ours
 
     def dispatch(self, lane: Lane) -> None:
@@ -129,7 +129,7 @@ class _Call(Job):
                 copies.append(Copy(lease.address, leaf.address, array.nbytes, (array, lease)))
             array = lane.backend.view(lease.address, array.shape, array.dtype, lease)
         if isinstance(array, np.ndarray):
-            array.setflags(False)
+            set_writable(array, False)
         return array
 
     def begin(self) -> bool:

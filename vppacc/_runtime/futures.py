@@ -35,7 +35,7 @@ class Future(concurrent.futures.Future[T]):
             with _first_look:
                 if self._watch is None:
                     self._waiters = []
-                    self._done_callbacks = []
+                    self._done_callbacks: list[Any] = []
                     self._watch = condition
         return self._watch
 

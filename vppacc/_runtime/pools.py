@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vppacc._files.routes import Route
 from vppacc._memory.arguments import plain_dtype, whole_number
 
 RequiredRoute: TypeAlias = Literal["direct", "gds"] | None
@@ -27,6 +28,16 @@ class FileMode(enum.Enum):
 
     h2c = "h2c"
     p2p = "p2p"
+
+
+def _least_route(required: RequiredRoute, file_mode: FileMode | None) -> Route:
+    if required is None:
+        return Route.plain
+    if required not in ("direct", "gds"):
+        raise ValueError(f"{required!r} is no route to require. Use 'direct', 'gds' or None.")
+    if file_mode is not FileMode.p2p:
+        raise ValueError(f"Only a p2p pool can take the {required} route. Pass vpp.p2p.")
+    return Route[required]
 
 
 class BufferPool:

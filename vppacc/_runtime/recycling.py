@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from sys import getrefcount
 
-from vppacc._backends.host import HostArray
+from vppacc._backends.host import HostArray, set_writable
 from vppacc._backends.interface import Shape
 from vppacc._runtime.pools import BufferPool
 
@@ -39,7 +39,7 @@ class Recycler:
         if array.shape != shape or array.dtype is not pool._dtype:
             return None
         if pool._uploads:
-            array.setflags(True)
+            set_writable(array, True)
         ring.append(entry)
         return entry
 

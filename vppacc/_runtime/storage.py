@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from vppacc._backends.host import HostArray, host_view
+from vppacc._backends.host import HostArray, host_view, set_writable
 from vppacc._backends.interface import DeviceArray, Shape
 from vppacc._errors import UsageError
 from vppacc._files.file import File
@@ -136,9 +136,9 @@ class Storage:
         if pool._uploads and not pool._downloads:
             if self.staging is not None:
                 self.host_side_is_current = True
-                self.staging.setflags(False)
+                set_writable(self.staging, False)
             if self.device is not self.staging and type(self.device) is np.ndarray:
-                self.device.setflags(False)
+                set_writable(self.device, False)
 
     def device_array(self, device: Device) -> DeviceArray:
         return self.device
