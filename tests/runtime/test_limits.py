@@ -118,11 +118,12 @@ def stream_sizes(acc, src, dst, counts):
     run(acc, counts, send)
 
 
-def test_with_a_capacity_even_the_first_run_allocates_nothing(device):
+@pytest.mark.parametrize("capacity", [701, 70_001])
+def test_with_a_capacity_even_the_first_run_allocates_nothing(device, capacity):
     with Caller(device, depth=4) as acc:
-        src, dst = pools(acc, capacity=70_001)
+        src, dst = pools(acc, capacity=capacity)
         before = system_allocations(acc)
-        stream_sizes(acc, src, dst, [1, 70_001, 0, *range(5, 70_000, 999)])
+        stream_sizes(acc, src, dst, [1, capacity, 0, *range(5, capacity, capacity // 70)])
         assert system_allocations(acc) == before
         assert acc.stats().system_allocations == 0
 

@@ -107,7 +107,8 @@ class Storage:
 
     def _allocate_staging(self, iteration: Iteration) -> None:
         pool, lane = self.pool, iteration.lane
-        recycled = lane.recycles and self.nbytes <= SMALL
+        # A small array of a pool with large ones would keep a large block from them.
+        recycled = lane.recycles and self.nbytes <= SMALL >= pool._room
         if recycled and (found := iteration.run.recycler.take(pool, self.shape)):
             self.staging, self.staging_address = found
             return
