@@ -214,7 +214,7 @@ class VPP_ACC:
         if not iterables:
             raise TypeError("map needs at least one iterable.")
         self.__core.open_calls()
-        return calls.windowed(self.submit, zip(*iterables, strict=False), self.__core.depth)
+        return calls.windowed(self.__core, self, zip(*iterables, strict=False))
 
     def close(self) -> None:
         """Join what is still going, and release threads and memory. It may be repeated."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
 from functools import partial
 from time import perf_counter
@@ -46,14 +46,7 @@ class _Staged:
 
 
 class _Call(Job):
-    """Class attributes are the defaults, which cost nothing."""
-
-    nbytes = 0
-    lane: Lane | None = None
-    arrivals: Sequence[Arrival] = ()
-    _placed = True
-    """Whether the arguments are what the kernel takes, on whichever device."""
-    _upload: Transfer | None = None
+    __slots__ = ("_calls", "_upload", "lane", "nbytes", "ready")
 
     def __init__(
         self, calls: Calls, program: Program, args: Sequence[Any], kwargs: dict[str, Any]
@@ -62,25 +55,33 @@ class _Call(Job):
         self.program = program
         self.recorder = calls.recorder
         self.future = Future(calls.core, True)
-        self.args = list(map(self._stage, args))
+        self.nbytes = 0
+        self.lane: Lane | None = None
+        self.arrivals = ()
+        self._upload: Transfer | None = None
+        self.ready = True
+        """Whether the arguments are what the kernel takes, on whichever device."""
+        self.args = staged = []
+        for arg in args:
+            staged.append(self._stage(arg))
         self.kwargs = map_leaves(self._stage, kwargs) if kwargs else kwargs
 
     def _stage(self, arg: Any) -> Any:
         calls = self._calls
         if isinstance(arg, np.ndarray):
             self.nbytes += (nbytes := arg.nbytes)
-            if nbytes <= SMALL and calls.all_unified and not arg.dtype.hasobject:
-                copy = np.array(arg, order="C")  # NumPy's own cache is quicker than ours
+            if nbytes <= calls.copied_by_numpy and not arg.dtype.hasobject:
+                copy = np.array(arg, order="C")
                 set_writable(copy, False)
                 return copy
-            self._placed = False
+            self.ready = False
             return calls.stage(arg)
         if isinstance(arg, CONTAINERS):
             return map_leaves(self._stage, arg)
         if type(arg) is Buffer:
             if not isinstance(arg._storage, Resident):
                 raise UsageError("submit takes NumPy arrays and resident buffers, not this Buffer.")
-            self._placed = False
+            self.ready = False
         elif hasattr(arg, "__dlpack__"):
             return (
                 self._stage(np.from_dlpack(arg))
@@ -101,20 +102,19 @@ class _Call(Job):
 
     def dispatch(self, lane: Lane) -> None:
         """Upload the arguments and queue the job, or fail it."""
-        if not self._placed:
-            copies: list[Copy] = []
-            try:
-                place = partial(self._place, lane, copies)
-                self.args, self.kwargs = map_leaves(place, (self.args, self.kwargs))
-                if copies:
-                    self._upload = Transfer(lane.upload, copies, self.recorder.upload, self.index)
-                    self.arrivals = [*self.arrivals, self._upload]
-            except BaseException as error:
-                self.end(None, error)
-                if isinstance(error, KeyboardInterrupt):
-                    raise
-                return
-        lane.jobs.put(self)
+        copies: list[Copy] = []
+        try:
+            place = partial(self._place, lane, copies)
+            self.args, self.kwargs = map_leaves(place, (self.args, self.kwargs))
+            if copies:
+                self._upload = Transfer(lane.upload, copies, self.recorder.upload, self.index)
+                self.arrivals = [*self.arrivals, self._upload]
+        except BaseException as error:
+            self.end(None, error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        else:
+            lane.jobs.put(self)
 
     def _place(self, lane: Lane, copies: list[Copy], leaf: Any) -> Any:
         if type(leaf) is Buffer:
@@ -162,7 +162,8 @@ class Calls:
     def __init__(self, core: Core) -> None:
         self.core = core
         self.recorder: Recorder = core.recorder
-        self.all_unified = all(lane.unified for lane in core.lanes)
+        self.copied_by_numpy = SMALL if all(lane.unified for lane in core.lanes) else -1
+        """Up to this size, an argument skips our cache: NumPy's own is quicker."""
         # Pinned memory suits every device, and the call's device is not known yet.
         self.staging_lane = min(core.lanes, key=lambda lane: (lane.backend.xp is np, lane.unified))
         self._lock = core.lock
@@ -238,28 +239,32 @@ class Calls:
                 idle.wait()
 
     def _claim_next(self) -> _Call | None:
-        """Under the lock: the next call, if its turn has come. It has a place if it can ever fit.
+        """Under the lock: give places to the calls whose turn has come, and queue the ready ones.
 
-        One thread dispatches at a time, so that calls reach the units in order.
+        Returns the first that needs more: an upload, or its refusal if it can never fit. One
+        thread dispatches at a time, so that calls reach the units in order.
         """
-        core = self.core
-        if self._dispatching or len(self._placed) >= core.depth:
-            return None
-        call = self._waiting[0]
-        lane = call.lane or core.only_lane or core.least_busy(self._placed.values())
-        held = lane.taken - lane.returned + lane.resident + call.nbytes
-        if core.memory_limit is None or held <= core.memory_limit:
-            self._placed[call] = lane
-            lane.taken += call.nbytes
-            if held > call.recorder.peak_bytes:
-                call.recorder.peak_bytes = held
-            if listeners:
-                core.pipeline.note_memory(lane)
-        elif self._placed:
-            return None
-        call.lane = lane
-        self._dispatching = True
-        return self._waiting.popleft()
+        core, waiting, placed = self.core, self._waiting, self._placed
+        while waiting and len(placed) < core.depth and not self._dispatching:
+            call = waiting[0]
+            lane = call.lane or core.only_lane or core.least_busy(placed.values())
+            held = lane.taken - lane.returned + lane.resident + call.nbytes
+            if core.memory_limit is None or held <= core.memory_limit:
+                placed[call] = lane
+                lane.taken += call.nbytes
+                if held > call.recorder.peak_bytes:
+                    call.recorder.peak_bytes = held
+                if listeners:
+                    core.pipeline.note_memory(lane)
+                if call.ready:
+                    lane.jobs.put(waiting.popleft())
+                    continue
+            elif placed:
+                break
+            call.lane = lane
+            self._dispatching = True
+            return waiting.popleft()
+        return None
 
     def _dispatch(self, call: _Call | None) -> None:
         while call:
@@ -274,20 +279,18 @@ class Calls:
             if not self._waiting:
                 return
             with self._lock:
-                call = self._claim_next() if self._waiting else None
+                call = self._claim_next()
 
 
-def windowed(
-    submit: Callable[..., Future[Any]], items: Iterable[Sequence[Any]], window: int
-) -> Iterator[Any]:
-    """The results of `submit` over `items`, in order, with at most `window` calls outstanding."""
+def windowed(core: Core, program: Program, items: Iterator[Sequence[Any]]) -> Iterator[Any]:
+    """The results of a call for each of `items`, in order, with at most `depth` outstanding."""
     futures: deque[Future[Any]] = deque()
-    source = iter(items)
     try:
         while True:
             try:
-                while len(futures) < window:
-                    futures.append(submit(*next(source)))
+                while len(futures) < core.depth:
+                    args = next(items)
+                    futures.append(core.open_calls().submit(program, args, {}))
             except Exception as error:
                 while futures:  # as with the built-in map, earlier items still give their results
                     yield futures.popleft().result()
