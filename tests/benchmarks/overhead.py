@@ -1,6 +1,8 @@
 """What the runtime itself costs, and how well it overlaps stages."""
 
 import queue
+import statistics
+import sys
 import threading
 import time
 from collections import deque
@@ -9,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.harness import Figure, benchmark
+from tests.benchmarks.harness import Figure, Unavailable, benchmark, peak_mib
+from tests.support import STAND_IN, child_env, run_python
 
 DEPTH = 8
 
@@ -96,6 +99,23 @@ def small_map(bench):
     yield cost_figure("cost against ThreadPoolExecutor", seconds, len(items))
 
 
+MAP_SO_MANY = """
+import collections, itertools, sys, numpy as np
+from tests.benchmarks.overhead import Increment
+with Increment("cpu") as acc:
+    results = acc.map(itertools.repeat(np.arange(16)))
+    collections.deque(itertools.islice(results, int(sys.argv[1])), maxlen=0)
+"""
+
+
+@benchmark
+def endless_map(bench):
+    env = child_env(stand_in=False)
+    counts = bench.size((50_000, 1_000_000), toy=(1, 20))
+    few, many = (peak_mib(sys.executable, "-c", MAP_SO_MANY, n, env=env) for n in counts)
+    yield Figure("peak memory that 20 times the items add", many - few, "MiB", at_most=2)
+
+
 def nap():
     time.sleep(0.005)
 
@@ -117,3 +137,45 @@ def overlap(bench):
         seconds = bench.race(3, ours=pipeline, one=lambda: [nap() for _ in range(count)])
     ratio = seconds["ours"] / seconds["one"]
     yield Figure("three stages of 5 ms against one", ratio, at_most=1.05)
+
+
+TIME_IMPORT = """
+import time, numpy
+start = time.perf_counter()
+import vppacc
+print(time.perf_counter() - start)
+"""
+
+
+@benchmark
+def start_up(bench):
+    # An installed package has its bytecode; a checkout must be allowed to cache it.
+    options = {"stand_in": False, "env": {"PYTHONDONTWRITEBYTECODE": ""}}
+    runs = (run_python("-c", TIME_IMPORT, **options) for _ in range(bench.size(21, toy=1)))
+    seconds = statistics.median(float(done.stdout) for done in runs)
+    yield Figure("what import vppacc adds to NumPy's", seconds * 1e3, "ms", at_most=30)
+
+
+COUNT_CALLS = """
+from tests import fakegpu
+from tests.benchmarks.overhead import Idle, run_empty_iterations
+with Idle("cuda", ncu=2, depth=3) as acc:
+    def calls(count):
+        with fakegpu.install().record() as log:
+            run_empty_iterations(acc, count)
+        return log.counts
+    calls(20)
+    for name, count in (calls(120) - calls(20)).most_common():
+        print(name, round(count / 100))
+"""
+
+
+@benchmark
+def cuda_calls(bench):
+    """Counted on the stand-in, for an iteration with one input, one output and no launch."""
+    if not STAND_IN:
+        raise Unavailable("needs the GPU stand-in")
+    lines = run_python("-c", COUNT_CALLS).stdout.splitlines()
+    counts = {name: int(count) for name, count in map(str.split, lines) if int(count)}
+    detail = ", ".join(f"{count} {name}" for name, count in counts.items())
+    yield Figure("each iteration, on the stand-in", sum(counts.values()), "calls", detail=detail)

@@ -24,7 +24,7 @@ from vppacc._runtime.lane import Job, Lane, Program
 from vppacc._runtime.meters import Recorder
 from vppacc._runtime.recycling import SMALL
 from vppacc._runtime.storage import Resident
-from vppacc._runtime.transfer import Arrival, Copy, Transfer, Written
+from vppacc._runtime.transfer import Copy, Transfer, Written
 from vppacc._runtime.trees import CONTAINERS, map_leaves
 from vppacc._trace.records import listeners
 
