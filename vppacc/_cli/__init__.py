@@ -6,7 +6,6 @@ exit status. Only the chosen one is imported.
 
 from __future__ import annotations
 
-import argparse
 import atexit
 import contextlib
 import gc
@@ -19,8 +18,7 @@ from collections.abc import Iterator, Sequence
 
 import vppacc as vpp
 from vppacc._cli import messages
-from vppacc._cli.options import Parser, input_file
-from vppacc.filters import atomic_output
+from vppacc._cli.options import Parser
 
 # Each command's module, and its line in the help.
 _COMMANDS = {
@@ -61,6 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         _discard_unwritten_output()
         messages.report(error)
         return 1
+    except RuntimeError as error:
+        if "can't start new thread" not in str(error):
+            raise
+        messages.complain("A thread cannot be started. Raise the limit on memory or processes")
+        return 1
 
 
 def _run(argv: Sequence[str]) -> int:
@@ -68,22 +71,12 @@ def _run(argv: Sequence[str]) -> int:
     module_name, summary = _COMMANDS[command]
     module = importlib.import_module(f"{__name__}.{module_name}")
     parser = Parser(prog=f"vppacc {command}", description=f"{summary[0].upper()}{summary[1:]}.")
-    parser.set_defaults(command=command, trace=None, files=(), output=None, force=False)
+    parser.set_defaults(command=command)
     module.add_arguments(parser, command)
-    args = parser.parse_args(argv[1:])
-    with contextlib.nullcontext() if args.trace is None else _trace(args):
-        status: int = module.run(args)
+    # Files may come between options, but that way of parsing loses the meaning of "--".
+    parse = parser.parse_args if "--" in argv else parser.parse_intermixed_args
+    status: int = module.run(parse(argv[1:]))
     return status
-
-
-def _trace(args: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
-    """A trace is written in place, to outlive a failure, but it too must destroy nothing."""
-    if args.output and os.path.realpath(args.output) == os.path.realpath(args.trace):
-        raise ValueError(f"{args.output}: The trace and the output are one file. Name another")
-    if os.path.isfile(args.trace):
-        with atomic_output(args.trace, args.force, inputs=map(input_file, args.files)):
-            pass
-    return vpp.trace(args.trace)
 
 
 def _choose_command(argv: Sequence[str]) -> str:

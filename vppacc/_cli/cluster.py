@@ -18,7 +18,7 @@ from tqdm import tqdm
 import vppacc as vpp
 from vppacc._cli import messages
 from vppacc.filters import lz4
-from vppacc.filters._output import File, name_of
+from vppacc.filters._output import File, follow_links, name_of, names_descriptor
 
 try:
     from distributed import Client
@@ -31,7 +31,6 @@ _Pair: TypeAlias = tuple[Path, Path]
 _Accelerator: TypeAlias = lz4.Compressor | lz4.Decompressor
 
 _CONNECT_S = 10
-_OF_THIS_PROCESS = ("/dev/fd/", "/dev/std", "/proc/")
 
 
 def run(
@@ -79,7 +78,7 @@ def run(
 
 def _shared(file: File) -> Path:
     """A name that means the same on a worker."""
-    if isinstance(file, str) and not os.path.abspath(file).startswith(_OF_THIS_PROCESS):
+    if isinstance(file, str) and not _is_local(follow_links(file)):
         status = _status(file)
         if file and (not status or stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return Path(file)
@@ -87,6 +86,10 @@ def _shared(file: File) -> Path:
         f"{name_of(file) or repr('')}: The workers cannot reach it. "
         "With --scheduler, name regular files on shared storage"
     )
+
+
+def _is_local(path: str) -> bool:
+    return names_descriptor(path) or os.path.abspath(path).startswith("/proc/")
 
 
 def _status(path: str | Path) -> os.stat_result | None:

@@ -36,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 def run(args: argparse.Namespace) -> int:
     sources = [options.input_file(name) for name in args.files]
     target = options.output_file(args.output, args.force)
-    with FileFilter(options.choose_device(args.device, sources)) as acc:
+    device = options.choose_device(args.device, sources)
+    with options.tracing(args, [*sources, target]), FileFilter(device) as acc:
         counts = acc.filter(
             sources, target, dtype=args.dtype, drop=args.drop, mode=args.mode, overwrite=args.force
         )

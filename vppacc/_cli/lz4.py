@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -47,14 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    pairs = _unfinished(_pairs(args), args.quiet) if args.skip_existing else _pairs(args)
+    named = _pairs(args)
+    pairs = _unfinished(named, args.quiet) if args.skip_existing else named
     if args.scheduler is not None:
         from vppacc._cli import cluster  # Dask is optional, and slow to import
 
         summarise = partial(_summary, args.command)
         return cluster.run(_ACCELERATORS[args.command], pairs, args, summarise)
     device = options.choose_device(args.device, [source for source, _ in pairs])
-    with _ACCELERATORS[args.command](device) as acc:
+    with options.tracing(args, itertools.chain(*named)), _ACCELERATORS[args.command](device) as acc:
         start = time.perf_counter()
         done = list(_convert(acc, pairs, args))
         seconds = time.perf_counter() - start

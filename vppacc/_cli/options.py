@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import vppacc as vpp
 from vppacc._cli import messages
-from vppacc.filters._output import File, status_of
+from vppacc.filters._output import File, name_of, reaches, status_of, stores_data
 
 # Importing CuPy, making a context and pinning memory take a second or two.
 _REPAYS_A_GPU = 2 << 30
@@ -43,7 +43,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     """The options of a command that turns files into files."""
     parser.add_argument("-f", "--force", action="store_true", help="replace an existing output")
-    parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only errors and warnings")
     add_device(parser)
     parser.add_argument(
         "--mode",
@@ -74,6 +74,26 @@ def choose_device(device: str | None, inputs: Iterable[File]) -> str | None:
         if size >= _REPAYS_A_GPU:
             return "auto"
     return "cpu"
+
+
+def tracing(
+    args: argparse.Namespace, files: Iterable[File]
+) -> contextlib.AbstractContextManager[None]:
+    """`--trace`. It is written in place, to outlive a failure, so it must be none of `files`."""
+    if args.trace is None:
+        return contextlib.nullcontext()
+    old, path = status_of(args.trace), os.path.realpath(args.trace)
+
+    def is_trace(file: File) -> bool:
+        if old:
+            return reaches(old, file)
+        return isinstance(file, str) and os.path.realpath(file) == path
+
+    if file := next(filter(is_trace, files), None):
+        raise ValueError(f"{name_of(file)}: This is also the trace. Choose another for --trace")
+    if old and stores_data(old) and not args.force:
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), args.trace)
+    return vpp.trace(args.trace)
 
 
 def input_file(name: str) -> File:

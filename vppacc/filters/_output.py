@@ -14,13 +14,14 @@ File: TypeAlias = Path | BinaryIO
 PATH_TYPES = (str, bytes, os.PathLike)
 
 _OWN_DESCRIPTORS = "/proc/self/fd"
+_MOST_LINKS = 40  # as in Linux
 
 
 @contextlib.contextmanager
 def atomic_output(
     target: File,
-    overwrite: bool = False,
     *,
+    overwrite: bool = False,
     inputs: Iterable[File] = (),
     like: os.stat_result | None = None,
 ) -> Iterator[BinaryIO]:
@@ -41,8 +42,8 @@ def atomic_output(
 
     name = os.fsdecode(target)
     with _blaming(name):
-        path = _follow_links(name)
-        in_place = _open_in_place(path, old, overwrite)
+        path = follow_links(name)
+        in_place = _open_in_place(name, path, old, overwrite) if old else None
     if in_place is not None:
         with _as_file(in_place, name) as file:
             yield file
@@ -78,39 +79,50 @@ def name_of(file: File) -> str:
     return f"descriptor {name}" if isinstance(name, int) else f"a {type(file).__name__}"
 
 
-def _refuse_inputs(output: os.stat_result, inputs: Iterable[File]) -> None:
+def stores_data(status: os.stat_result) -> bool:
+    """Whether a write destroys what is there."""
+    return stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)
+
+
+def reaches(output: os.stat_result, file: File) -> bool:
+    """Whether what is written to `output` lands in `file`."""
     if stat.S_ISCHR(output.st_mode) or stat.S_ISSOCK(output.st_mode):
-        return  # what is read from a terminal or a socket is not what was written to it
-    for file in inputs:
-        try:
-            status = status_of(file)
-        except OSError:  # whoever reads it reports that
-            continue
-        if status and os.path.samestat(status, output):
-            cause = "This input is also the output. Choose another output"
-            raise OSError(errno.EINVAL, cause, name_of(file))
+        return False  # what is read from a terminal or a socket is not what was written to it
+    try:
+        status = status_of(file)
+    except OSError:  # whoever opens it reports that
+        return False
+    return status is not None and os.path.samestat(status, output)
 
 
-def _follow_links(path: str) -> str:
-    """The name to replace, so that a symbolic link stays one. `stat` has ruled out a loop."""
-    while os.path.islink(path) and not _names_descriptor(path):
+def follow_links(path: str) -> str:
+    """The name to replace, so that a symbolic link stays one; or a descriptor's name in /proc."""
+    for _ in range(_MOST_LINKS):
+        if not os.path.islink(path) or names_descriptor(path):
+            break
         path = os.path.join(os.path.dirname(path), os.readlink(path))
     return path
 
 
-def _names_descriptor(path: str) -> bool:
+def names_descriptor(path: str) -> bool:
     return os.path.realpath(os.path.dirname(path)) == os.path.realpath(_OWN_DESCRIPTORS)
 
 
-def _open_in_place(path: str, old: os.stat_result | None, overwrite: bool) -> int | None:
+def _refuse_inputs(output: os.stat_result, inputs: Iterable[File]) -> None:
+    for file in inputs:
+        if reaches(output, file):
+            cause = "This input is also the output. Choose another output"
+            raise OSError(errno.EINVAL, cause, name_of(file))
+
+
+def _open_in_place(name: str, path: str, old: os.stat_result, overwrite: bool) -> int | None:
     """A descriptor, or `None` if the output is a regular file."""
-    if old is None:
-        return None
     if os.path.islink(path):  # opened afresh, /dev/stdout would lose its position
         return os.dup(int(os.path.basename(path)))
-    if not overwrite and (stat.S_ISREG(old.st_mode) or stat.S_ISBLK(old.st_mode)):
+    if not overwrite and stores_data(old):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-    return None if stat.S_ISREG(old.st_mode) else os.open(path, os.O_WRONLY | os.O_NOCTTY)
+    # By name, since a link to another process's pipe leads to no path.
+    return None if stat.S_ISREG(old.st_mode) else os.open(name, os.O_WRONLY | os.O_NOCTTY)
 
 
 def _as_file(fd: int, name: str) -> BinaryIO:
@@ -156,8 +168,16 @@ class _Draft:
         if model:
             self._copy_attributes(model, with_times)
         if overwrite or not self._claim_final_name():
-            folder = self._folder
-            os.replace(self._temporary, self._final, src_dir_fd=folder, dst_dir_fd=folder)
+            self._replace_final()
+
+    def _replace_final(self) -> None:
+        """A rename replaces anything, and the name may have changed hands during a long job."""
+        folder = self._folder
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISREG(os.lstat(self._final, dir_fd=folder).st_mode):
+                cause = "What has this name now is not a regular file. Choose another output"
+                raise OSError(errno.EINVAL, cause)
+        os.replace(self._temporary, self._final, src_dir_fd=folder, dst_dir_fd=folder)
 
     def _take_temporary_name(self) -> None:
         try:

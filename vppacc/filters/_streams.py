@@ -1,9 +1,13 @@
-"""Reading whatever binary file a caller brings."""
+"""Reading and writing whatever binary file a caller brings."""
 
 from __future__ import annotations
 
+import contextlib
 import io
+import os
 import select
+import stat
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from vppacc.filters._output import name_of
@@ -17,20 +21,45 @@ def is_plain(file: BinaryIO) -> bool:
 def read_into(file: Any, room: memoryview) -> int:
     """Fill `room`, or as much of it as is left of the stream."""
     filled = 0
-    try:
+    with _naming(file):
         while filled < len(room) and (count := file.readinto(room[filled:])) != 0:
             if count is None:  # a non-blocking pipe that is empty for now
-                wait_for(file, select.POLLIN)
+                _wait_for(file, select.POLLIN)
             else:
                 filled += count
+    return filled
+
+
+def append(file: Any, data: bytes | memoryview) -> None:
+    """Write all of `data`, after what the runtime has appended."""
+    with _naming(file):
+        if is_plain(file):
+            file.flush()
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                file.seek(0, os.SEEK_END)
+            file = getattr(file, "raw", file)
+        if not isinstance(file, io.RawIOBase):
+            file.write(data)
+            return
+        left = memoryview(data).cast("B")
+        while left:
+            if (count := file.write(left)) is None:  # a non-blocking pipe that is full for now
+                _wait_for(file, select.POLLOUT)
+            else:
+                left = left[count:]
+
+
+@contextlib.contextmanager
+def _naming(file: BinaryIO) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno and not error.filename:
             error.filename = name_of(file)
         raise
-    return filled
 
 
-def wait_for(file: BinaryIO, event: int) -> None:
+def _wait_for(file: Any, event: int) -> None:
     poll = select.poll()
     poll.register(file, event)
     poll.poll()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike
 
 import vppacc as vpp
 from vppacc.filters._output import PATH_TYPES, File, atomic_output
+from vppacc.filters._streams import append, is_plain
 from vppacc.filters.file_filter._batches import Batcher
 from vppacc.filters.file_filter._compaction import compact
 from vppacc.filters.file_filter._rule import Rule, rule_for
@@ -64,14 +66,19 @@ class FileFilter(vpp.VPP_ACC):
         """
         rule = rule_for(dtype, drop)
         files = _as_list(sources)
+        if not _is_file(target, "write"):
+            raise TypeError(f"The target is {target!r}. Pass a path, or a file opened with 'wb'.")
         batches = Batcher(self, np.dtype(dtype), mode, self._batch_size).batches(files)
-        with atomic_output(target, overwrite, inputs=files) as output:
+        with atomic_output(target, overwrite=overwrite, inputs=files) as output:
             return self._run(batches, output, rule, mode)
 
     def _run(
         self, batches: Iterator[vpp.Buffer], output: BinaryIO, rule: Rule, mode: vpp.FileMode
     ) -> Counts:
-        target_pool = self.create_bufpool(vpp.output, mode, dtype=rule.bits)
+        runtime_writes = is_plain(output)
+        target_pool = self.create_bufpool(
+            vpp.output, mode if runtime_writes else None, dtype=rule.bits
+        )
         count_pool = self.create_bufpool(vpp.output, dtype=np.int64)
         sent = received = kept = 0
         all_sent = False
@@ -87,7 +94,10 @@ class FileFilter(vpp.VPP_ACC):
 
             def sync() -> None:
                 self.sync_output(count).result()
-                self.sync_output_to_file(target, output, count[0], append=True)
+                if runtime_writes:
+                    self.sync_output_to_file(target, output, count[0], append=True)
+                else:
+                    self.sync_output(target, count[0])
 
             self.set_handle(len(source))
             self.custom_sync_outputs(sync)
@@ -96,8 +106,11 @@ class FileFilter(vpp.VPP_ACC):
 
         def receive() -> None:
             nonlocal received, kept
+            count = int(self.get_buf(count_pool)[0])
+            if not runtime_writes:
+                append(output, self.get_buf(target_pool)[:count].view(np.uint8).data)
             received += self.get_handle()
-            kept += int(self.get_buf(count_pool)[0])
+            kept += count
 
         self.send_while(send)
         self.receive_all(receive)
@@ -110,11 +123,16 @@ class FileFilter(vpp.VPP_ACC):
 def _as_list(sources: Any) -> list[File]:
     """A path and an open file are iterable too."""
     single = isinstance(sources, PATH_TYPES) or hasattr(sources, "read")
-    files = [sources] if single else list(sources)
+    files = list(sources) if isinstance(sources, Iterable) and not single else [sources]
     for file in files:
-        if not (isinstance(file, PATH_TYPES) or hasattr(file, "readinto")):
+        if not _is_file(file, "readinto"):
             raise TypeError(f"A source is {file!r}. Pass a path, or a file opened with 'rb'.")
     return files
+
+
+def _is_file(file: object, method: str) -> bool:
+    is_binary = hasattr(file, method) and not isinstance(file, io.TextIOBase)
+    return is_binary or isinstance(file, PATH_TYPES)
 
 
 def filter_files(

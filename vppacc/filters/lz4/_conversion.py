@@ -48,7 +48,7 @@ class Conversion:
             like = status if stat.S_ISREG(status.st_mode) else None
         else:
             self.input = self.source
-        output = atomic_output(self.target, overwrite, inputs=inputs, like=like)
+        output = atomic_output(self.target, overwrite=overwrite, inputs=inputs, like=like)
         self.output = self.endings.enter_context(output)
 
     def outcome(self, error: OSError | FrameError | None = None) -> Outcome:

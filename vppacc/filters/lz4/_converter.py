@@ -10,11 +10,10 @@ from typing import Any
 
 import vppacc as vpp
 from vppacc.filters._output import File
-from vppacc.filters._streams import is_plain
+from vppacc.filters._streams import append, is_plain
 from vppacc.filters.lz4._blocks import Blocks
 from vppacc.filters.lz4._conversion import Conversion, Outcome, Queue
 from vppacc.filters.lz4._format import FrameError
-from vppacc.filters.lz4._io import append
 
 Progress = Callable[[int], object]
 

@@ -1,14 +1,12 @@
-"""The reads and writes that the runtime cannot do."""
+"""Which reads the runtime can do, and the rest."""
 
 from __future__ import annotations
 
 import os
-import select
 import stat
 from typing import BinaryIO
 
-from vppacc.filters._output import name_of
-from vppacc.filters._streams import is_plain, read_into, wait_for
+from vppacc.filters._streams import is_plain, read_into
 
 SMALL_FILE = 64 << 10
 """Up to here a file is read as a stream, since those in /proc and /sys claim a false size."""
@@ -27,22 +25,3 @@ def extent(file: BinaryIO) -> range | None:
 def read_up_to(file: BinaryIO, count: int) -> memoryview:
     data = memoryview(bytearray(count))
     return data[: read_into(file, data)]
-
-
-def append(file: BinaryIO, data: bytes | memoryview) -> None:
-    """Write all of `data` after what the runtime has appended, which moves no file position."""
-    if not is_plain(file):
-        file.write(data)
-        return
-    file.flush()
-    if file.seekable():
-        file.seek(0, os.SEEK_END)
-    left = memoryview(data)
-    while left:
-        try:
-            left = left[os.write(file.fileno(), left) :]
-        except BlockingIOError:
-            wait_for(file, select.POLLOUT)
-        except OSError as error:
-            error.filename = name_of(file)
-            raise
