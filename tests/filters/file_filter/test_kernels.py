@@ -1,30 +1,18 @@
 """The native code: its bounds, its forms for other processors, and doing without it."""
 
-import os
-import subprocess
-
 import numpy as np
 import pytest
 
 import vppacc as vpp
 from tests.filters.file_filter import bounds
 from tests.filters.file_filter.samples import FLOATS, INTEGERS, kept_by_numpy, mixture
+from tests.filters.sanitizer import run_sanitized
 from tests.support import run_python
 from vppacc.filters.file_filter import FileFilter, _compaction, filter_array
 
 
 def test_the_kernels_stay_in_bounds_under_address_sanitizer():
-    found = subprocess.run(["c++", "-print-file-name=libasan.so"], capture_output=True, text=True)
-    library = found.stdout.strip()
-    if not os.path.isabs(library):
-        pytest.skip("needs the compiler's libasan")
-    env = {
-        "VPPACC_SANITIZE": "address,alignment",
-        "LD_PRELOAD": f"{library} libstdc++.so.6",
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "VPPACC_THREAD_ORDER": "descending",  # with the other tests, shows a missing barrier
-    }
-    done = run_python("-m", bounds.__name__, stand_in=False, env=env)
+    done = run_sanitized(bounds.__name__, "address,alignment")
     assert (done.stdout, done.stderr) == ("in bounds\n", "")
 
 

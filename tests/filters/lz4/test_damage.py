@@ -2,14 +2,13 @@
 
 import io
 import os
-import subprocess
 import tracemalloc
 
 import pytest
 
 from tests.filters.lz4 import samples
 from tests.filters.lz4.samples import KIB, STORED, converted, frame_of, header, word
-from tests.support import run_python
+from tests.filters.sanitizer import run_sanitized
 from vppacc.filters import lz4
 
 GOOD = b"\x10a"
@@ -91,15 +90,5 @@ def test_declared_sizes_do_not_decide_what_is_allocated():
 
 
 def test_the_kernels_stay_in_bounds_under_address_sanitizer():
-    found = subprocess.run(["c++", "-print-file-name=libasan.so"], capture_output=True, text=True)
-    library = found.stdout.strip()
-    if not os.path.isabs(library):
-        pytest.skip("needs the compiler's libasan")
-    env = {
-        "VPPACC_SANITIZE": "address,undefined",  # the latter includes misaligned loads
-        "LD_PRELOAD": f"{library} libstdc++.so.6",
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "VPPACC_THREAD_ORDER": "descending",  # with the other tests, shows a missing __syncwarp
-    }
-    done = run_python("-m", "tests.filters.lz4.fuzz", stand_in=False, env=env)
+    done = run_sanitized("tests.filters.lz4.fuzz", "address,undefined")
     assert done.stdout == "both properties hold\n"
