@@ -38,7 +38,7 @@ def advise(stats: Stats, efforts: Mapping[str, Effort], pipeline: Pipeline) -> s
     effort, utilization = efforts[slowest], stats.stages[slowest].utilization
     if slowest in ("upload", "download") and utilization >= _FULL:
         return _about_link(slowest, stats.stages[slowest].bytes / effort.spans)
-    if stats.iterations < _FEW_ITERATIONS:
+    if min(stats.iterations, stats.jobs) < _FEW_ITERATIONS:
         return "So few iterations can hardly overlap: if there is more to do, send more of them."
     if (period := stats.seconds / stats.iterations) < _SHORT_ITERATION_S:
         return f"An iteration takes {period * 1e6:.0f} us, so overheads count: use larger batches."
