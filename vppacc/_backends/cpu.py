@@ -22,6 +22,7 @@ from vppacc._backends.interface import (
     Shape,
     Space,
     Stream,
+    checked_event,
 )
 from vppacc._backends.machine import total_memory
 
@@ -50,7 +51,7 @@ class _CpuStream(Stream):
         return _Moment()
 
     def wait(self, event: Event) -> None:
-        event.synchronize()
+        checked_event(event).synchronize()
 
 
 class CpuBackend(Backend):

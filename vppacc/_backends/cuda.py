@@ -1,9 +1,8 @@
-"""NVIDIA GPUs, through CuPy. No other module imports it."""
+"""NVIDIA GPUs, through CuPy. Only this module and cuda_ipc import it."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import os
 import sys
@@ -16,6 +15,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from vppacc._backends.cuda_ipc import IpcMemory
 from vppacc._backends.host import heap
 from vppacc._backends.interface import (
     Attachment,
@@ -29,6 +29,7 @@ from vppacc._backends.interface import (
     Shape,
     Space,
     Stream,
+    checked_event,
 )
 from vppacc._errors import CompileError, DeviceError, Error, OutOfMemory
 from vppacc._simt import Signature, probed_codes, with_probe
@@ -153,7 +154,7 @@ class _CudaStream(Stream):
         if isinstance(event, _CudaEvent):
             self._backend.call(runtime.streamWaitEvent, self._ptr, event.handle)
         else:
-            event.synchronize()
+            checked_event(event).synchronize()
 
     def __enter__(self) -> Self:
         self._backend.check()
@@ -187,40 +188,6 @@ class _ForeignStream(cupy.cuda.ExternalStream):  # type: ignore[misc]
     def __init__(self, ptr: int, device_id: int, owner: object) -> None:
         super(cupy.cuda.ExternalStream, self).__init__(ptr, device_id)  # skips a warning
         self.owner = owner
-
-
-class _IpcMemHandle(ctypes.Structure):
-    _fields_ = [("reserved", ctypes.c_ubyte * 64)]
-
-
-def _open_by_driver(exported: bytes) -> int:
-    """What `runtime.ipcOpenMemHandle` does. CuPy 14.3.0's refuses any byte above 127."""
-    runtime.memGetInfo()  # makes the primary context this thread's current one
-    address = ctypes.c_uint64()
-    status = ctypes.CDLL("libcuda.so.1").cuIpcOpenMemHandle_v2(
-        ctypes.byref(address),
-        _IpcMemHandle.from_buffer_copy(exported),
-        runtime.cudaIpcMemLazyEnablePeerAccess,
-    )
-    if status:
-        raise runtime.CUDARuntimeError(status)
-    return address.value
-
-
-class _IpcMemory:
-    address = 0
-
-    def __init__(self, backend: CudaBackend, exported: bytes) -> None:
-        self._backend = backend
-        try:
-            self.address = backend.call(runtime.ipcOpenMemHandle, exported)
-        except OverflowError:
-            self.address = backend.call(_open_by_driver, exported)
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.address and not is_finalizing():
-            with contextlib.suppress(DeviceError):
-                self._backend.call(runtime.ipcCloseMemHandle, self.address)
 
 
 class CudaBackend(Backend):
@@ -356,7 +323,7 @@ class CudaBackend(Backend):
         return bytes(self.call(runtime.ipcGetMemHandle, address))
 
     def attach(self, exported: bytes, nbytes: int) -> Attachment:
-        return _IpcMemory(self, exported)
+        return IpcMemory(self, exported)
 
     def borrow(self, array: Any) -> tuple[DeviceArray, Event] | None:
         ours = self.call(self._as_cupy, array)

@@ -22,6 +22,7 @@ from vppacc._backends.interface import (
     Launcher,
     Properties,
     Stream,
+    checked_event,
     current_stream,
 )
 from vppacc._errors import DeviceError
@@ -109,7 +110,9 @@ class _EmuStream(Stream):
         return event
 
     def wait(self, event: Event) -> None:
-        self.work.append(event.reach if isinstance(event, _EmuEvent) else event.synchronize)
+        self.work.append(
+            event.reach if isinstance(event, _EmuEvent) else checked_event(event).synchronize
+        )
 
     def __enter__(self) -> Self:
         self.synchronize()  # NumPy kernels run at once, so what they follow must have run

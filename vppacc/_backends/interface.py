@@ -72,10 +72,19 @@ class Event(ABC):
 
     def elapsed_since(self, start: Event) -> float:
         """Wait for both events, and return the seconds from `start` to this one."""
+        if not isinstance(start, Event):
+            raise TypeError(f"{start!r} is not a vppacc Event. Use Stream.record.")
         start.synchronize()
         self.synchronize()
         began = start.time()
         return self.time() - began
+
+
+def checked_event(event: Event) -> Event:
+    """Another library's event will do too, since the host can wait for it."""
+    if not hasattr(event, "synchronize"):
+        raise TypeError(f"{event!r} is no event. Use Stream.record, or a copy on a stream.")
+    return event
 
 
 class _Current(threading.local):

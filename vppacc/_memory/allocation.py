@@ -115,7 +115,7 @@ class Opened:
         if ticket.pid == os.getpid():  # CUDA will not open a process's own handle
             return
         try:
-            self._attachment = attachment = backend.attach(exported, self.nbytes)
+            self._attachment = attachment = backend.attach(exported, self.nbytes or 1)
         except (FileNotFoundError, PermissionError, ProcessLookupError) as error:
             raise unreachable(ticket) from error
         except DeviceError as error:

@@ -134,7 +134,7 @@ class BaseBuffer:
         if not isinstance(other, BaseBuffer):
             if not copying.is_on_gpu(other):
                 return copying.host_side(copying.host_array(other), written)
-            other = self._device.borrow(other)
+            other = self._device._reach(other, written)
         return other._side(written)  # type: ignore[no-any-return]
 
     def _gpu(self) -> Backend | None:
@@ -164,6 +164,13 @@ class BaseBuffer:
         array = host_view(self._ptr, self._shape, self._dtype, allocation)
         array.setflags(write=allocation.writable)
         return array
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if self._gpu() or self._dtype.names:  # the interface makes fields of a record's padding
+            raise AttributeError("Only plain items in host memory have __array_interface__.")
+        array = self.array  # NumPy holds on to this, so its view outlives `close`
+        return {**array.__array_interface__, "data": array}
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if self._gpu():

@@ -10,7 +10,6 @@ from vppacc._backends.host import HostArray
 from vppacc._backends.interface import Backend, Event, Stream
 from vppacc._memory.allocation import Allocation
 from vppacc._memory.arguments import plain_dtype
-from vppacc._memory.holds import Holds
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned
 
@@ -102,15 +101,16 @@ def copy_later(target: Side, source: Side, stream: Stream) -> Event:
     """In the stream's order alone, so that copies on several streams can overlap."""
     _check(target, source)
     allocations = [side.allocation for side in (target, source) if side.allocation]
-    holds = _holds_for(stream, [side.gpu for side in (target, source) if side.gpu], allocations)
-    holds.poll()
+    _check_stream(stream, [side.gpu for side in (target, source) if side.gpu], allocations)
     for allocation in allocations:
+        allocation.device._holds.poll()
         if allocation.arrival:
             stream.wait(allocation.arrival)
     try:
         stream._backend.copy(target.address, source.address, source.nbytes, stream)
         end = stream.record()
-        holds.until_done(end, (target.owner, source.owner))
+        for side in (target, source):  # each on its own device, whose accounts it is in
+            (side.allocation or allocations[0]).device._holds.until_done(end, side.owner)
     except BaseException:
         stream.synchronize()  # the caller is about to let go of the memory
         raise
@@ -119,15 +119,13 @@ def copy_later(target: Side, source: Side, stream: Stream) -> Event:
     return end
 
 
-def _holds_for(stream: Stream, gpus: list[Backend], allocations: list[Allocation]) -> Holds:
+def _check_stream(stream: Stream, gpus: list[Backend], allocations: list[Allocation]) -> None:
     if not isinstance(stream, Stream):
         raise TypeError(
             f"{stream!r} is not a vppacc Stream. Use Device.create_stream or foreign_stream."
         )
     able = [a.device for a in allocations if not gpus or a.device._backend in gpus]
-    for device in able:
-        if device._backend is stream._backend:
-            return device._holds
-    raise ValueError(
-        f"A stream of {stream._backend.name} cannot make this copy. Use one of {able[0]}."
-    )
+    if not any(device._backend is stream._backend for device in able):
+        raise ValueError(
+            f"A stream of {stream._backend.name} cannot make this copy. Use one of {able[0]}."
+        )

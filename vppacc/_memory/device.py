@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -120,7 +121,7 @@ class Device:
     def upload(self, data: Any, *, stream: Stream | None = None) -> DeviceBuffer:
         """A new buffer with a copy of an array, bytes or any device's buffer."""
         if not isinstance(data, BaseBuffer):
-            data = self.borrow(data) if is_on_gpu(data) else host_array(data)
+            data = self._reach(data, written=False) if is_on_gpu(data) else host_array(data)
         buffer = self.allocate(data.shape, data.dtype)
         buffer.copy_from(data, stream=stream)
         return buffer
@@ -130,21 +131,15 @@ class Device:
 
         It is ordered after the caller's current stream. Host arrays count as `cpu`'s and `emu`'s.
         """
-        borrowed: tuple[DeviceArray, Event | None] | None = self._borrow(array)
-        on_host = not isinstance(array, DeviceBuffer) and not is_on_gpu(array)
-        if on_host and self._backend.xp is np:
-            borrowed = host_array(array), None
-        if not borrowed:
-            raise UsageError(f"The array is not on {self}. Move it there, or copy it with upload.")
         if isinstance(array, DeviceBuffer):
-            return array.view(array.dtype, array.shape)
-        ours, arrival = borrowed
-        if not ours.flags.c_contiguous:
-            raise ValueError("The array is strided. Pass a contiguous one.")
-        allocation = Allocation(self, self._backend.address(ours), ours.nbytes, ours)
-        allocation.arrival = arrival
-        allocation.writable = not on_host or ours.flags.writeable
-        return DeviceBuffer(allocation, allocation.address, ours.shape, ours.dtype)
+            if array.device is self:
+                return array.view(array.dtype, array.shape)
+        elif is_on_gpu(array):
+            if borrowed := self._backend.borrow(array):
+                return self._wrap(*borrowed)
+        elif self._backend.xp is np:
+            return self._wrap(host_array(array), None)
+        raise UsageError(f"The array is not on {self}. Move it there, or copy it with upload.")
 
     def foreign_buffer(
         self, ptr: SupportsIndex, nbytes: SupportsIndex, owner: object = None
@@ -159,7 +154,9 @@ class Device:
         if not isinstance(handle, IpcHandle):
             raise TypeError(f"A {type(handle).__name__} is no handle. Make one with IpcHandle.")
         ticket, origin, offset, shape, dtype = handle._contents
-        if origin.partition(":")[0] != self.kind:
+        # Another process may number its GPUs otherwise.
+        is_ours = ticket.pid == os.getpid()
+        if origin.partition(":")[0] != self.kind or (is_ours and origin != self.name):
             raise IpcError(f"The buffer is on {origin}, not {self}. Use get_device(handle.device).")
         opened = Opened(self._backend, ticket)
         allocation = Allocation(self, opened.address, opened.nbytes, opened)
@@ -174,6 +171,30 @@ class Device:
         self._holds.tidy()
         lease = self._cache(pinned).take(nbytes, 0, self._shares(pinned))
         return Allocation(self, lease.address, nbytes, lease)
+
+    def _wrap(self, array: DeviceArray, arrival: Event | None) -> DeviceBuffer:
+        if not array.flags.c_contiguous:
+            raise ValueError("The array is strided. Pass a contiguous one.")
+        allocation = Allocation(self, self._backend.address(array), array.nbytes, array)
+        allocation.arrival = arrival
+        allocation.writable = not isinstance(array, np.ndarray) or array.flags.writeable
+        return DeviceBuffer(allocation, allocation.address, array.shape, array.dtype)
+
+    def _reach(self, array: Any, written: bool) -> DeviceBuffer:
+        """Any GPU's array as one end of a copy. As on the host, a source may be strided."""
+        from vppacc._memory.registry import get_device  # which imports this module
+
+        index = self.index if self.kind == "cuda" else 0
+        if hasattr(array, "__dlpack_device__"):
+            index = array.__dlpack_device__()[1]
+        gpu = get_device(f"cuda:{index}")
+        if not (borrowed := gpu._backend.borrow(array)):
+            raise UsageError(f"The array is not on {gpu}. Borrow it on its own device first.")
+        ours, arrival = borrowed
+        if not written and not ours.flags.c_contiguous:
+            ours = gpu._backend.call(ours.copy)
+            arrival = gpu._backend.caller_stream().record()
+        return gpu._wrap(ours, arrival)
 
     def _borrow(self, array: object) -> tuple[DeviceArray, Event] | None:
         """A buffer or a GPU's array, and the event after which it is written; if it lies here."""

@@ -11,15 +11,16 @@ import numpy as np
 
 from vppacc._memory.arguments import whole_number
 from vppacc._memory.buffers import BaseBuffer, DeviceBuffer
+from vppacc._memory.copying import host_array, is_on_gpu
 
 _FIRST_LOOK = 256  # for a line's end; each further look is twice as long
 
 
 def _as_bytes(data: Any) -> Any:
-    view = memoryview(data)
-    if not view.c_contiguous:
+    array = host_array(data)
+    if not array.flags.c_contiguous:
         raise BufferError("The data is strided. Pass a contiguous array.")
-    return np.frombuffer(view, np.uint8) if view.nbytes else np.empty(0, np.uint8)
+    return array.reshape(-1).view(np.uint8)
 
 
 class _BufferFile(io.BufferedIOBase):
@@ -113,6 +114,7 @@ class BufferWriter(_BufferFile):
 
     def __init__(self, buffer: DeviceBuffer, buffer_size: SupportsIndex = 0) -> None:
         super().__init__(buffer)
+        buffer._side(written=True)  # refuses a read-only one now, not at the first flush
         self._room = min(whole_number(buffer_size, "buffer_size"), buffer.nbytes)
         if self._room:
             self._pinned = buffer.device.allocate_pinned(self._room)
@@ -124,6 +126,8 @@ class BufferWriter(_BufferFile):
     def write(self, data: Any, /) -> int:
         """Write bytes, an array or another buffer. One that does not fit writes nothing."""
         start = self.tell()
+        if not isinstance(data, BaseBuffer) and is_on_gpu(data):
+            data = self._bytes.device._reach(data, written=False)
         on_host = not isinstance(data, BaseBuffer)
         source = _as_bytes(data) if on_host else data.view(np.uint8)
         size = len(source)

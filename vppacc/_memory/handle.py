@@ -37,8 +37,13 @@ def _unpack(data: bytes) -> Contents:
     checksum, text = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
     if not text or checksum != _checksum(text):
         raise IpcError("The IPC handle is damaged. Send all of bytes(handle), or pickle it.")
-    ticket, device, offset, shape, description = ast.literal_eval(text.decode())
-    return Contents(Ticket(*ticket), device, offset, shape, descr_to_dtype(description))
+    try:
+        ticket, device, offset, shape, description = ast.literal_eval(text.decode())
+        return Contents(Ticket(*ticket), device, offset, shape, descr_to_dtype(description))
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise IpcError(
+            "The IPC handle has an unknown layout. Use one version of vppacc in both processes."
+        ) from error
 
 
 class IpcHandle:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
 from typing import Protocol
 
-from vppacc._backends.interface import Backend
+from vppacc._backends.interface import Backend, Event
 from vppacc._errors import DeviceError
 
 _POLLS = 4  # by each call that may add a hold, so that ended ones cannot pile up
 _BATCH_BYTES = 64 << 20
 _BATCH_BLOCKS = 256
+_LONGEST_CHAIN = 8  # to let go of a borrowed or opened buffer may end, or begin, another hold
 
 
 class Use(Protocol):
@@ -41,9 +43,9 @@ class Holds:
         self._suspects.append(memory)
         self._suspect_bytes += nbytes
 
-    def poll(self, most: int = _POLLS) -> None:
-        """Look at a few uses, and let go of those that have ended."""
-        uses = self._uses
+    def poll(self, most: int = _POLLS) -> int:
+        """Look at a few uses, let go of those that have ended, and return how many had."""
+        uses, ended = self._uses, 0
         if uses:
             with self._uses_lock:
                 for _ in range(most):
@@ -51,8 +53,10 @@ class Holds:
                         break
                     if self._has_ended(uses[0][0]):
                         uses.popleft()
+                        ended += 1
                     else:
                         uses.rotate(-1)
+        return ended
 
     def tidy(self) -> None:
         """Before an allocation. Waiting for the whole device is dear, so it is done in batches."""
@@ -62,11 +66,19 @@ class Holds:
 
     def settle(self, wait: bool = False) -> None:
         """Let go of all that is no longer used; with `wait`, once queued copies have ended."""
-        if wait and self._uses:
-            self._backend.quiesce()
-        self.poll(len(self._uses))
-        if self._suspects:
-            self._release_suspects()
+        if wait:
+            self._wait_for_copies()
+        for _ in range(_LONGEST_CHAIN):
+            if self._suspects:
+                self._release_suspects()
+            if not self.poll(len(self._uses)) and not self._suspects:
+                break
+
+    def _wait_for_copies(self) -> None:
+        """By their events, since another device's stream may be making them."""
+        for event in [use for use, _ in self._uses.copy() if isinstance(use, Event)]:
+            with contextlib.suppress(DeviceError):
+                event.synchronize()
 
     def _release_suspects(self) -> None:
         with self._suspects_lock:
