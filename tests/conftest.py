@@ -1,15 +1,18 @@
 """Fixtures for every test. `cuda` is the machine's GPU if it has one, else the stand-in."""
 
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import vppacc as vpp
 from tests import fakegpu
 from tests.support import HAS_CUPY, REAL_GPU, STAND_IN, child_env, take_child_problems
 
 TIMEOUT_S = 120
+PASSED = pytest.StashKey[bool]()
 GPU = fakegpu.install() if STAND_IN else None
 
 os.environ.setdefault("VPPACC_DEVICE", "cpu")  # else "auto" would pick the stand-in
@@ -33,6 +36,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
         if config.getoption("timeout") is None and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(TIMEOUT_S))
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # so that a collection does not walk every imported module
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    item.stash[PASSED] = True
+    return result
 
 
 @pytest.fixture(params=["cpu", "emu", "cuda"])
@@ -75,3 +89,15 @@ def _no_gpu_problems():
         GPU.reset()
         if problems:
             pytest.fail("\n".join(["The GPU stand-in found:", *problems[:20]]), pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_leaks(request, _no_gpu_problems):
+    """Fail a test whose memory outlives it and its fixtures."""
+    try:
+        with vpp.leak_check():
+            yield
+            request.node.funcargs.clear()
+    except vpp.LeakError as error:
+        if PASSED in request.node.stash:  # else its traceback holds its variables
+            pytest.fail(str(error), pytrace=False)
