@@ -5,9 +5,12 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
+import pyarrow as pa
+
 from vppacc.arrow._shadow import Shadow
 
 _DEVICE_CUDA = 2
+_EMPTY = pa.allocate_buffer(0).address  # where pyarrow puts every buffer of no bytes, on the host
 
 
 class _Array(ctypes.Structure):
@@ -47,6 +50,8 @@ def _move_pointers(array: _Array, shadow: Shadow, base: int) -> None:
     for index in range(array.n_buffers):
         if (offset := shadow.offset_of(array.buffers[index])) is not None:
             array.buffers[index] = base + offset
+        elif array.buffers[index] == _EMPTY and shadow.data.device.kind == "cuda":
+            array.buffers[index] = 0
     for index in range(array.n_children):
         _move_pointers(array.children[index].contents, shadow, base)
     if array.dictionary:

@@ -42,15 +42,15 @@ def read_batches(buffer: vpp.DeviceBuffer) -> list[DeviceBatch]:
     shadow = Shadow(buffer)
     try:
         reader = pa.ipc.open_stream(shadow.fetch_metadata())
-        batches = [DeviceBatch(shadow, batch) for batch in reader]
+        layouts = list(reader)
         if reader.stats.num_dictionary_deltas:
             raise ValueError("its dictionaries come in pieces")
+        return [DeviceBatch(shadow, layout) for layout in layouts]
     except (ValueError, OSError, pa.ArrowException) as error:
         raise ValueError(
             f"The buffer cannot be read in place as Arrow IPC: {error}. If it is compressed, "
             "big-endian or has dictionary deltas, read it with pyarrow and use write_batch."
         ) from error
-    return batches
 
 
 def read_batch(buffer: vpp.DeviceBuffer) -> DeviceBatch:

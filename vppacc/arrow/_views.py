@@ -15,6 +15,15 @@ _LARGE_OFFSETS = (pa.types.is_large_list, pa.types.is_large_binary, pa.types.is_
 _SMALL_OFFSETS = (pa.types.is_list, pa.types.is_map, pa.types.is_binary, pa.types.is_string)
 
 
+def _check_sizes(layout: pa.Array | pa.RecordBatch) -> None:
+    """pyarrow's reader trusts the metadata, and its accessors abort on a negative length."""
+    try:
+        layout.validate()
+    except pa.ArrowInvalid as error:
+        if "Last run end is 0" not in str(error):  # which is data, and so not in the shadow
+            raise
+
+
 def _children(array: pa.Array) -> list[pa.Array]:
     if isinstance(array, pa.StructArray | pa.UnionArray):
         return [array.field(index) for index in range(array.type.num_fields)]
@@ -43,6 +52,7 @@ class DeviceColumn:
     """One Arrow array in device memory. Its buffers keep that memory alive."""
 
     def __init__(self, shadow: Shadow, layout: pa.Array) -> None:
+        _check_sizes(layout)
         self._shadow = shadow
         self._layout = layout
         while isinstance(layout, pa.ExtensionArray):
@@ -129,8 +139,6 @@ class DeviceColumn:
 
     def _items(self, index: int, count: int, dtype: np.dtype[Any]) -> vpp.DeviceBuffer:
         piece = self._bytes(index)[: count * dtype.itemsize]
-        if len(piece) < count * dtype.itemsize:
-            raise ValueError(f"The batch is damaged: a buffer of {self!r} is too short.")
         return piece.view(dtype.base, (count, *dtype.shape))
 
     def to_pyarrow(self) -> pa.Array:
@@ -155,6 +163,7 @@ class DeviceBatch:
     """A record batch in device memory. `batch["name"]` and `batch[0]` are its columns."""
 
     def __init__(self, shadow: Shadow, layout: pa.RecordBatch) -> None:
+        _check_sizes(layout)
         self._shadow = shadow
         self._layout = layout
         self._columns = [DeviceColumn(shadow, column) for column in layout.columns]
