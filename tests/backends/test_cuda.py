@@ -40,7 +40,7 @@ def test_events_are_reused_and_do_not_spin(rig, gpu):
         for _ in range(50):
             stream.synchronize()
     assert not log.counts["eventCreateWithFlags"]
-    assert gpu.engine.events[stream.record().handle].flags & runtime.eventBlockingSync
+    assert gpu.engine.events[stream.record()._handle].flags & runtime.eventBlockingSync
 
 
 def test_a_second_gpu_leaves_the_callers_device_current(rig_of, gpu):

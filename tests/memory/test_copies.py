@@ -14,7 +14,6 @@ from tests.memory.kit import (
     in_use,
     numbers,
     on_cuda,
-    own_accounts,
     second,
 )
 
@@ -61,16 +60,13 @@ def test_memory_that_another_devices_stream_read_returns_to_its_own_accounts(dev
 @pytest.mark.parametrize("other", ["cpu", "emu:1", "second"])
 def test_any_devices_array_is_a_source_and_a_target(device, wrap, other):
     here = vpp.get_device(device)
-    if other == "second" and wrap is ByInterface:
-        here, there = second(here), vpp.get_device("cpu")
-        original = vpp.get_device(device).upload(numbers(4))
-    else:
-        there = second(here) if other == "second" else vpp.get_device(other)
-        original = here.upload(numbers(4))
+    there = second(here) if other == "second" else vpp.get_device(other)
+    original = here.upload(numbers(4))
     copy = there.upload(wrap(original.array))
     assert (contents(copy), copy.device) == ([0, 1, 2, 3], there)
     copy[2:].copy_to(wrap(original.array[:2]))
     assert contents(original) == [2, 3, 2, 3]
+    assert contents(here.upload(wrap(copy.array))) == [0, 1, 2, 3]
 
 
 def test_a_source_may_be_strided_on_either_side(dev, stream):
@@ -141,15 +137,14 @@ def test_a_stream_that_cannot_make_the_copy_is_refused(dev):
         dev.upload(b"x", stream=0)
 
 
-def test_queued_copies_stall_nothing_and_overlap(gpu):
-    with own_accounts("cuda") as dev:
-        pairs = [(dev.allocate(64), dev.allocate_pinned(64), dev.create_stream()) for _ in range(2)]
-        with gpu.record() as log:
-            for buffer, pinned, stream in pairs:
-                buffer.copy_from(pinned, stream=stream)
-        assert not log.stalls
-        assert log.concurrent(*log.uploads)
-        del pairs, buffer, pinned
+@on_cuda
+def test_queued_copies_stall_nothing_and_overlap(dev, gpu):
+    copies = [(dev.allocate(64), dev.allocate_pinned(64), dev.create_stream()) for _ in range(2)]
+    with gpu.record() as log:
+        for buffer, pinned, stream in copies:
+            buffer.copy_from(pinned, stream=stream)
+    assert not log.stalls
+    assert log.concurrent(*log.uploads)
 
 
 @on_cuda

@@ -41,7 +41,7 @@ def test_shapes_and_dtypes_cross_even_with_no_bytes(dev, there):
         np.testing.assert_array_equal(array, buffer.to_numpy(), strict=True)
 
 
-def test_exporting_waits_for_queued_work_and_closing_for_the_other_processs(dev, there):
+def test_exporting_and_closing_each_wait_for_queued_work(dev, there):
     stream = dev.create_stream()
     buffer = dev.upload(dev.upload(numbers(4)), stream=stream)
     with stream:
@@ -144,6 +144,7 @@ def test_what_cannot_be_exported_or_opened_is_refused(dev):
         dev.borrow(buffer.array).export_ipc()
 
 
+@pytest.mark.parametrize("device", ["cpu", "emu"])
 def test_many_open_buffers_cost_no_descriptors(dev, there):
     dev.allocate(1).export_ipc()
     theirs = there(peer.export, dev.name, numbers(4))

@@ -1,13 +1,10 @@
 """PyTorch's tensors, in and out. The stand-in is invisible to it, so `cuda` needs a card."""
 
-import importlib.util
-
 import numpy as np
 import pytest
 
 import vppacc as vpp
 from tests.memory.kit import address, contents, in_use, numbers
-from tests.support import REAL_GPU
 
 CUDA = pytest.param("cuda", marks=pytest.mark.real_gpu)
 everywhere = pytest.mark.parametrize("device", ["cpu", "emu", CUDA])
@@ -18,11 +15,9 @@ DELAY_CYCLES = 200_000_000  # about a tenth of a second: a missing wait would sh
 
 @pytest.fixture
 def torch(device):
-    if REAL_GPU and device == "cuda" and not importlib.util.find_spec("torch"):
-        pytest.skip("PyTorch is NOT CHECKED: install a CUDA build of it, and run this again")
     torch = pytest.importorskip("torch")
     if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("PyTorch is NOT CHECKED: this build of it has no CUDA")
+        pytest.skip("needs a CUDA build of PyTorch")
     return torch
 
 

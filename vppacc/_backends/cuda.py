@@ -73,30 +73,38 @@ def device_count() -> int:
         ) from error
 
 
+def device_of(array: Any) -> int:
+    """The index of the GPU that holds another library's array."""
+    if hasattr(array, "__dlpack_device__"):
+        return int(array.__dlpack_device__()[1])
+    address = array.__cuda_array_interface__["data"][0]
+    return int(runtime.pointerGetAttributes(address).device if address else runtime.getDevice())
+
+
 class _CudaEvent(Event):
-    __slots__ = ("_backend", "handle")
+    __slots__ = ("_backend", "_handle")
 
     def __init__(self, backend: CudaBackend, handle: int) -> None:
         self._backend = backend
-        self.handle = handle
+        self._handle = handle
 
     def __del__(self) -> None:
-        self._backend.spare_events.append(self.handle)
+        self._backend.spare_events.append(self._handle)
 
     @property
     def done(self) -> bool:
-        status = self._backend.call(runtime.eventQuery, self.handle)
+        status = self._backend.call(runtime.eventQuery, self._handle)
         if status not in (0, _NOT_READY):
             self.synchronize()  # a query only returns the fault; this raises it
         return bool(status != _NOT_READY)
 
     def synchronize(self) -> None:
-        self._backend.call(runtime.eventSynchronize, self.handle)
+        self._backend.call(runtime.eventSynchronize, self._handle)
 
     def time(self) -> float:
         backend = self._backend
         anchor, anchor_time = backend.anchor
-        elapsed: float = backend.call(runtime.eventElapsedTime, anchor.handle, self.handle) / 1e3
+        elapsed: float = backend.call(runtime.eventElapsedTime, anchor._handle, self._handle) / 1e3
         passed_at = anchor_time + elapsed
         if elapsed > _ANCHOR_LIFE_S:
             # Catch up with the host's clock too: the two drift, and an idle spell blurs.
@@ -109,7 +117,9 @@ class _CudaEvent(Event):
             return super().elapsed_since(start)
         start.synchronize()
         self.synchronize()
-        return float(self._backend.call(runtime.eventElapsedTime, start.handle, self.handle)) / 1e3
+        return (
+            float(self._backend.call(runtime.eventElapsedTime, start._handle, self._handle)) / 1e3
+        )
 
 
 def _torch_cuda() -> Any:
@@ -152,7 +162,7 @@ class _CudaStream(Stream):
 
     def wait(self, event: Event) -> None:
         if isinstance(event, _CudaEvent):
-            self._backend.call(runtime.streamWaitEvent, self._ptr, event.handle)
+            self._backend.call(runtime.streamWaitEvent, self._ptr, event._handle)
         else:
             checked_event(event).synchronize()
 

@@ -43,6 +43,11 @@ def gpu_count() -> int:
     return int(_cuda().device_count())
 
 
+def gpu_of(array: object) -> str:
+    """The name of the GPU that holds another library's array."""
+    return f"cuda:{_cuda().device_of(array)}"
+
+
 def open_backend(kind: str, index: int) -> Backend:
     if kind == "cpu":
         return CpuBackend(index)

@@ -49,35 +49,35 @@ def _fill_with_poison(address: int, nbytes: int) -> None:
 
 
 class _EmuEvent(Event):
-    __slots__ = ("_stream", "passed_at")
+    __slots__ = ("_passed_at", "_stream")
 
     def __init__(self, stream: _EmuStream) -> None:
         self._stream = stream
-        self.passed_at: float | None = None
+        self._passed_at: float | None = None
 
-    def reach(self) -> None:
+    def _reach(self) -> None:
         """Run the stream's work up to here."""
         with _lock:
-            while self.passed_at is None:
-                self._stream.work.popleft()()
+            while self._passed_at is None:
+                self._stream._work.popleft()()
 
-    def stamp(self) -> None:
-        self.passed_at = time.perf_counter()
+    def _stamp(self) -> None:
+        self._passed_at = time.perf_counter()
 
     @property
     def done(self) -> bool:
-        if self.passed_at is None and self._stream.is_early():  # or polling would never end
-            self.reach()
-        return self.passed_at is not None
+        if self._passed_at is None and self._stream._is_early():  # or polling would never end
+            self._reach()
+        return self._passed_at is not None
 
     def synchronize(self) -> None:
-        self._stream.dawdle()
-        self.reach()
+        self._stream._dawdle()
+        self._reach()
 
     def time(self) -> float:
-        if self.passed_at is None:
+        if self._passed_at is None:
             raise DeviceError("The event has not passed yet. Call its synchronize() first.")
-        return self.passed_at
+        return self._passed_at
 
 
 class _EmuStream(Stream):
@@ -85,33 +85,33 @@ class _EmuStream(Stream):
 
     def __init__(self, backend: EmuBackend) -> None:
         super().__init__(backend)
-        self.work: deque[Callable[[], object]] = deque()
+        self._work: deque[Callable[[], object]] = deque()
         self._chance = random.Random(backend.seeds.random())
 
-    def dawdle(self) -> None:
+    def _dawdle(self) -> None:
         if self._chance.random() < _DELAYED_SHARE:
             time.sleep(self._chance.uniform(0, _LONGEST_DELAY_S))
 
-    def is_early(self) -> bool:
+    def _is_early(self) -> bool:
         return self._chance.random() < _EARLY_SHARE
 
-    def enqueue(self, work: Callable[[], object]) -> None:
-        self.work.append(work)
-        if self.is_early():
-            self.record().reach()
+    def _enqueue(self, work: Callable[[], object]) -> None:
+        self._work.append(work)
+        if self._is_early():
+            self.record()._reach()
 
     def record(self) -> _EmuEvent:
         event = _EmuEvent(self)
         with _lock:
-            if self.work:
-                self.work.append(event.stamp)
+            if self._work:
+                self._work.append(event._stamp)
             else:
-                event.stamp()
+                event._stamp()
         return event
 
     def wait(self, event: Event) -> None:
-        self.work.append(
-            event.reach if isinstance(event, _EmuEvent) else checked_event(event).synchronize
+        self._work.append(
+            event._reach if isinstance(event, _EmuEvent) else checked_event(event).synchronize
         )
 
     def __enter__(self) -> Self:
@@ -152,7 +152,7 @@ class EmuBackend(CpuBackend):
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
         assert isinstance(stream, _EmuStream)
-        stream.enqueue(partial(ctypes.memmove, target, source, nbytes))
+        stream._enqueue(partial(ctypes.memmove, target, source, nbytes))
 
     def compile(self, source: str, name: str, options: Sequence[str]) -> Launcher:
         run = super().compile(source, name, options)

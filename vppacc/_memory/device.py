@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vppacc._backends.discovery import gpu_of
 from vppacc._backends.interface import Backend, DeviceArray, Event, Kind, Space, Stream
 from vppacc._backends.machine import total_memory
 from vppacc._errors import OutOfMemory, UsageError
@@ -180,16 +181,14 @@ class Device:
         allocation.writable = not isinstance(array, np.ndarray) or array.flags.writeable
         return DeviceBuffer(allocation, allocation.address, array.shape, array.dtype)
 
-    def _reach(self, array: Any, written: bool) -> DeviceBuffer:
+    @staticmethod
+    def _reach(array: Any, written: bool) -> DeviceBuffer:
         """Any GPU's array as one end of a copy. As on the host, a source may be strided."""
         from vppacc._memory.registry import get_device  # which imports this module
 
-        index = self.index if self.kind == "cuda" else 0
-        if hasattr(array, "__dlpack_device__"):
-            index = array.__dlpack_device__()[1]
-        gpu = get_device(f"cuda:{index}")
+        gpu = get_device(gpu_of(array))
         if not (borrowed := gpu._backend.borrow(array)):
-            raise UsageError(f"The array is not on {gpu}. Borrow it on its own device first.")
+            raise UsageError("The array is in no CUDA memory. Move it to the host first.")
         ours, arrival = borrowed
         if not written and not ours.flags.c_contiguous:
             ours = gpu._backend.call(ours.copy)
