@@ -51,6 +51,10 @@ for package in importlib.metadata.distributions():
     if re.match("cupy|cuda|numpy|pyarrow|torch", package.name or ""):
         print(package.name, package.version)
 """
+PYTORCH = """
+import torch
+assert torch.cuda.is_available(), "Install a CUDA build of PyTorch, or its tests are skipped."
+"""
 
 
 @dataclass
@@ -167,13 +171,16 @@ def check(report, tests, examples):
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
     workers = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
     steps = {
-        "versions": python("The card and the versions", "-c", VERSIONS, env=child_env()),
         "findings": python(
             "What only a card shows", *pytest, "-m", "real_gpu", "-svv", "-rs", env=env
         ),
         "tests": python("The test suite", *pytest, "-m", "not real_gpu", *workers, env=env),
         "benchmarks": python("The GPU's benchmarks", "-m", "tests.benchmarks", "--gpu", env=env),
     }
+    versions = [python("The card and the versions", "-c", VERSIONS, env=child_env())]
+    if REAL_GPU:
+        versions.append(python("PyTorch, for the tests of tensors", "-c", PYTORCH, env=env))
+    report.run(LIMITS_S["versions"], *versions)
     for name, command in steps.items():
         report.run(LIMITS_S[name], command)
     with tempfile.TemporaryDirectory() as scratch:
