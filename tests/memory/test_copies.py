@@ -104,6 +104,14 @@ def test_a_blocking_copy_follows_those_queued_on_many_streams(dev):
     assert contents(buffer) == list(range(40))
 
 
+@on_cuda
+def test_a_blocking_copy_follows_the_current_work_of_both_gpus(dev):
+    source, target = dev.upload(numbers(4)), second(dev).allocate(4, np.int32)
+    source.array[...] += 1
+    target.copy_from(source)
+    assert contents(target) == [1, 2, 3, 4]
+
+
 def test_a_queued_copy_keeps_its_host_array_alive(dev):
     stream = dev.create_stream()
     buffers = [dev.upload(np.full(64, value), stream=stream) for value in range(12)]

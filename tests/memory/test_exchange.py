@@ -91,6 +91,15 @@ def test_a_consumers_own_stream_waits_for_a_queued_copy(dev):
         assert (cupy.from_dlpack(given) + 1).tolist() == [1, 2, 3, 4]
 
 
+@on_cuda
+def test_the_interface_gives_finished_data_since_a_consumer_may_ignore_its_stream(dev):
+    buffer = dev.allocate(4, np.int32)
+    end = buffer.copy_from(dev.upload(numbers(4)), stream=dev.create_stream())
+    with dev.create_stream():
+        assert buffer.__cuda_array_interface__["data"][0] == address(buffer)
+    assert end.done
+
+
 @ways_in
 def test_a_borrowed_array_is_the_same_memory_and_none_of_ours(dev, way_in):
     array = xp_of(dev).asarray(numbers(6).reshape(2, 3))

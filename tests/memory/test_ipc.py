@@ -78,6 +78,17 @@ def test_a_process_opens_its_own_handle_and_that_holds_the_memory(dev):
     assert in_use(dev) == 256
 
 
+@on_cuda
+def test_a_closed_handle_holds_the_memory_until_its_kernels_have_run(dev):
+    with dev.upload(numbers(4)) as buffer:
+        opened = dev.open_ipc(buffer.export_ipc())
+    with opened, dev.create_stream() as stream:
+        result = opened.array + 1
+    dev.upload(-numbers(4))
+    stream.synchronize()
+    assert result.tolist() == [1, 2, 3, 4]
+
+
 def test_a_handle_is_stale_once_its_buffer_has_gone_though_the_block_is_exported_again(dev, there):
     with dev.upload(numbers(4)) as old:
         handle = old.export_ipc()
