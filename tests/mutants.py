@@ -27,6 +27,7 @@ WAITS = {
     "wait_event",
     "wait_for_transfers",
 }
+THREAD_SIGNALS = {"_closing", "_freed", "bell", "ended"}
 TESTS_FAILED = 1
 TEST_LIMIT_S = 60
 
@@ -43,30 +44,13 @@ class Mutant:
 
 
 def waits_in(tree):
-    """Every use of a method that waits, called or passed on, but for threads waking each other.
-
-    Those are the waits on a `threading.Condition`, and timed ones, whose result is tested.
-    """
-    nodes = list(ast.walk(tree))
-    conditions = {
-        ast.unparse(node.targets[0])
-        for node in nodes
-        if isinstance(node, ast.Assign)
-        and ast.unparse(node.value).startswith("threading.Condition")
-    }
-    statements = {node.value for node in nodes if isinstance(node, ast.Expr)}
-    timed = {
-        node.func
-        for node in nodes
-        if isinstance(node, ast.Call) and node.args and node not in statements
-    }
+    """Every use of a method that waits, called or passed on, but for threads waking each other."""
     found = [
         node
-        for node in nodes
+        for node in ast.walk(tree)
         if isinstance(node, ast.Attribute)
         and node.attr in WAITS
-        and node not in timed
-        and ast.unparse(node.value) not in conditions
+        and ast.unparse(node.value).rpartition(".")[2] not in THREAD_SIGNALS
     ]
     return sorted(found, key=lambda node: (node.lineno, node.col_offset))
 

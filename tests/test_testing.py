@@ -43,7 +43,7 @@ def test_a_kernel_that_forgets_its_tail_is_caught_and_the_case_is_shrunk():
         return x[: max(32, x.size // 32 * 32)]
 
     report = failure_of(accelerator(whole_warps), np.copy, INTEGERS)
-    assert "results[0] is int32 of shape (32,)" in report
+    assert "] is int32 of shape (32,)" in report
     assert "the reference gives int32 of shape (33,)" in report
     assert "On cpu, with Schedule(ncu=1, depth=1, pauses=())" in report
 

@@ -19,3 +19,10 @@ class DeviceError(Error):
 
 class CompileError(Error):
     """A kernel's source does not compile, or there is no compiler."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Once, and to any exception: a frozen dataclass refuses its own `add_note`."""
+    notes = vars(error).setdefault("__notes__", [])
+    if isinstance(notes, list) and note not in notes:
+        notes.append(note)

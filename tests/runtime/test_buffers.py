@@ -315,3 +315,16 @@ def test_a_kept_array_holds_host_memory_only_outlives_close_and_then_goes_back(d
     assert device == "cpu" or in_use(pinned=False) == on_device
     del kept
     assert in_use(pinned=True) == on_host
+
+
+def test_a_receiver_that_freezes_its_result_spoils_no_later_buffer(acc):
+    src, dst = pools(acc)
+
+    def receive():
+        acc.get_buf(dst).setflags(write=False)
+        return acc.get_buf(dst)[0]
+
+    def send(start):
+        acc.compute(increment, filled(acc, src, numbers(4, start)), acc.alloc_buf(dst, 4))
+
+    assert run(acc, range(40), send, receive) == list(range(1, 41))

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import concurrent.futures
 import itertools
+import sys
 import threading
 
 import numpy as np
@@ -12,6 +13,8 @@ import pytest
 import vppacc as vpp
 from tests import faults
 from tests.faults import Planted
+from tests.support import run_python
+from vppacc._runtime import futures as futures_module
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -240,3 +243,90 @@ def test_an_exception_on_its_way_out_cancels_waiting_calls():
 def test_object_arrays_are_refused_at_the_call():
     with Apply() as acc, pytest.raises(TypeError, match="object"):
         acc.submit(same, np.array([None]))
+
+
+def test_close_refuses_other_threads_calls_and_ends_those_that_it_took(device):
+    futures, busy = [], threading.Event()
+
+    def client():
+        with pytest.raises(vpp.UsageError, match="closed"):
+            while True:
+                futures.append(future := acc.submit(same, np.arange(3)))
+                future.result()
+                busy.set()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as clients:
+        with Apply(device) as acc:
+            ends = [clients.submit(client) for _ in range(4)]
+            busy.wait()
+        assert [end.exception() for end in ends] == [None] * 4
+    assert all(future.result().tolist() == [0, 1, 2] for future in futures)
+
+
+def test_a_call_that_is_being_copied_when_close_comes_is_refused():
+    class Closing:
+        def __dlpack_device__(self):
+            return 1, 0
+
+        def __dlpack__(self, **options):
+            acc.close()
+            return np.zeros(3).__dlpack__(**options)
+
+    acc = Apply()
+    with pytest.raises(vpp.UsageError, match="closed"):
+        acc.submit(same, Closing())
+
+
+def test_the_collector_may_end_a_map_in_the_middle_of_a_look_at_a_future():
+    with Apply() as acc:
+        results = acc.map(itertools.repeat(int))
+        next(results)
+        with futures_module._first_look:
+            results.close()
+        assert acc.submit(int).result() == 0
+
+
+def test_a_callback_that_exits_leaves_its_unit_alive(caplog):
+    gate = threading.Event()
+    with Apply(ncu=1) as acc:
+        acc.submit(gate.wait).add_done_callback(sys.exit)
+        gate.set()
+        assert acc.submit(int).result() == 0
+    assert "SystemExit" in caplog.text
+
+
+def test_big_endian_arrays_keep_their_values(device):
+    values = np.arange(20_000, dtype=">i4")
+    with Apply(device) as acc:
+        for argument in values, acc.resident_buf(values):
+            assert np.array_equal(acc.submit(lambda x: x + 1, argument).result(), values + 1)
+        with pytest.raises(TypeError, match="byte order"):
+            acc.create_bufpool(vpp.input, dtype=values.dtype)
+
+
+def test_a_masked_array_is_refused_rather_than_unmasked(device):
+    masked = np.ma.masked_equal([1, 2], 2)
+    with Apply(device) as acc:
+        pool = acc.create_bufpool(vpp.input, dtype=masked.dtype)
+        acc.send_each([masked], lambda array: acc.user_buf(pool, array))
+        acc.receive_all()
+        for call in acc.join, lambda: acc.submit(same, masked), lambda: acc.resident_buf(masked):
+            with pytest.raises(TypeError, match="mask"):
+                call()
+
+
+def test_a_device_array_can_be_made_resident(device):
+    with Apply(device) as acc, acc.device.upload(np.arange(4)) as buffer:
+        for array in buffer, acc.xp.arange(4):
+            assert acc.submit(same, acc.resident_buf(array)).result().tolist() == [0, 1, 2, 3]
+
+
+def test_a_program_that_exits_before_its_calls_is_warned():
+    program = """
+import time, vppacc
+class Slow(vppacc.VPP_ACC):
+    kernel = staticmethod(time.sleep)
+acc = Slow(ncu=1)
+calls = [acc.submit(60) for _ in range(3)]
+"""
+    assert "ends before 3 of the calls submitted to Slow" in run_python("-c", program).stderr

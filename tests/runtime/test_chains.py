@@ -194,3 +194,29 @@ def test_a_chain_cannot_be_a_loop():
         for acc in (first, second):
             with pytest.raises(vpp.UsageError, match="loop"):
                 acc.join()
+
+
+class Bump(vpp.VPP_ACC):
+    def kernel(self, data, *others, fresh=False):
+        data[...] = 1 if fresh else data + 1
+
+
+@pytest.mark.parametrize("size", [2, 100_000])
+@pytest.mark.parametrize("direction", [vpp.output, vpp.bidirectional])
+def test_a_transferred_buffer_changes_for_its_new_owner_alone(device, direction, size):
+    before, after, dummies = [], [], []
+
+    def relay():
+        before.append(first.get_buf(pool))
+        data, dummy = first.transfer_buf(pool), second.file_buf(spare, 0, 0)
+        dummies.append(len(dummy))
+        second.compute(data, dummy)
+
+    with Bump(device) as first, Bump(device) as second:
+        pool, spare = first.create_bufpool(direction), first.create_bufpool(vpp.output, vpp.h2c)
+        first.send_each(range(9), lambda _: first.compute(first.alloc_buf(pool, size), fresh=True))
+        second.send_while(lambda: first.receive_one_in_order(relay))
+        second.receive_all(lambda: after.append(second.get_buf(pool)))
+    assert np.array_equal(before, np.full((9, size), 1))
+    assert np.array_equal(after, np.full((9, size), 2))
+    assert dummies == [size] * 9

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import gc
 import itertools
 import threading
@@ -242,3 +243,32 @@ def test_a_size_that_cannot_be_had_is_refused_and_spoils_no_later_run(device):
             with outcome:
                 acc.join()
         assert acc.stats().jobs == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int = 7
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize("kind", [Frozen, Empty])
+@pytest.mark.parametrize("stage", ["send", "kernel", "receive"])
+def test_an_exception_that_is_frozen_or_false_arrives_with_its_note(kind, stage):
+    def visit(place):
+        if place == stage:
+            raise kind
+
+    with Caller() as acc:
+        acc.send_each(
+            ["send"], lambda _: (visit("send"), acc.compute(then=lambda: visit("kernel")))
+        )
+        acc.receive_all(lambda: visit("receive"))
+        with pytest.raises(kind, match=f"{stage} stage"):
+            acc.join()
+        stage = "kernel"
+        with pytest.raises(kind):
+            acc.submit(then=lambda: visit("kernel")).result()

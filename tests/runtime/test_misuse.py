@@ -142,11 +142,12 @@ def test_a_pool_gives_one_buffer_to_an_iteration_and_must_be_a_pool(acc, name):
     ids=["plain", "keyword", "in a list", "in a dict"],
 )
 def test_a_bare_array_is_a_type_error_that_names_user_buf(acc, dispatch):
-    """Let through, it would work on the CPU and reach a GPU's kernel as host memory."""
+    """Let through, it would work on the CPU and reach a GPU's kernel as host memory, or early."""
 
     def send():
-        with pytest.raises(TypeError, match="user_buf"):
-            dispatch(acc, numbers(4))
+        for array in numbers(4), acc.xp.empty(4):
+            with pytest.raises(TypeError, match="user_buf"):
+                dispatch(acc, array)
 
     run_once(acc, send)
 

@@ -219,3 +219,16 @@ def test_an_accelerator_that_is_dropped_ends_its_threads():
     for thread in threads:
         thread.join(10)
     assert threads and not any(thread.is_alive() for thread in threads)
+
+
+def test_a_body_that_waits_to_receive_from_an_idle_accelerator_is_abandoned(short_grace, gate):
+    waiting = threading.Event()
+    with Caller() as idle, Caller() as acc:
+        idle.send_while(lambda: not gate.wait())
+        acc.send_each([0], lambda _: acc.compute())
+        acc.receive_all(lambda: (waiting.set(), idle.receive_one_in_order(int)))
+        waiting.wait()
+        acc.cancel()
+        acc.join(timeout=30)
+        assert not gate.is_set()
+        idle.cancel()

@@ -60,13 +60,14 @@ def test_the_table():
     recorder.start, recorder.end, recorder.iterations = 1.0, 3.0, 10
     for _ in range(2):
         recorder.read.add(1.0, 2.9, 0, 950_000_000)
-        recorder.kernel.add(2.0, 3.0, 0)
+        recorder.kernel.add(2.0, 2.5, 0)
+        recorder.kernel.add(2.5, 3.0, 0)
     recorder.upload.add(1.0, 2.0, 0, 3_000_000_000)
     for route, nbytes in (("direct", 1_000_000_000), ("gds", 0), ("direct", 900_000_000)):
         recorder.add_route(route, nbytes)
     stats = recorder.snapshot()
     assert str(stats).splitlines() == [
-        "10 iterations and 2 jobs in 2.000 s",
+        "10 iterations and 4 jobs in 2.000 s",
         "stage       busy s   busy          MB     GB/s",
         "send         0.000     0%",
         "read         3.800    95%     1,900.0     1.00",

@@ -1,11 +1,13 @@
 """What a run asks of CUDA once it is warm: nothing that would stall a card, and few calls."""
 
 import itertools
+import threading
 
+import numpy as np
 import pytest
 
 import vppacc as vpp
-from tests.runtime.kit import Caller, filled, increment, numbers, pinned_array, pools, run
+from tests.runtime.kit import Caller, filled, increment, nothing, numbers, pinned_array, pools, run
 
 COUNT = 20_000
 SIZES = [COUNT, 7, 0, 18_000, 900, 1025, COUNT, 3000]
@@ -19,10 +21,12 @@ def acc(gpu):
 
 
 def recorded(gpu, acc, items, send):
-    """The log of a second run."""
+    """The log of a second run, once it has been ordered after this thread's own stream."""
     run(acc, items, send)
+    acc.receive_all(nothing)
     with gpu.record() as log:
-        run(acc, items, send)
+        acc.send_each(items, send)
+        acc.join()
     return log
 
 
@@ -116,3 +120,22 @@ def test_an_iteration_takes_few_cuda_calls(gpu, acc):
     local = sum(each.pop(name, 0) for name in LOCAL_CALLS)
     assert sum(each.values()) <= 19, each
     assert local <= 24
+
+
+def test_results_that_are_kept_do_not_each_pin_memory(gpu, acc):
+    with gpu.record() as log:
+        kept = list(acc.map([np.copy] * 60, (numbers(COUNT, start) for start in range(60))))
+    assert [result[0] for result in kept] == list(range(60))
+    assert log.counts["hostAlloc"] < 20
+
+
+def test_a_second_gpus_threads_never_switch_to_the_first(gpu):
+    with Caller("cuda:1") as acc:
+        src, dst = pools(acc)
+
+        def send(_):
+            acc.compute(increment, acc.alloc_buf(src, 8), acc.alloc_buf(dst, 8))
+
+        log = recorded(gpu, acc, range(5), send)
+    theirs = [call for call in log.calls if call.thread is not threading.current_thread()]
+    assert {call.args for call in theirs if call.name == "setDevice"} == {(1,)}

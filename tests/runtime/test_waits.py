@@ -161,3 +161,26 @@ def test_a_cancelled_call_keeps_its_memory_until_its_upload_has_ended(acc, value
         release.set()
         acc.close()
     assert not unseen(log)
+
+
+@pytest.mark.parametrize("form", ["run", "submit", "map", "submit after states"])
+def test_jobs_follow_what_their_caller_has_queued(acc, values, form):
+    table, filling = cupy.zeros_like(cupy.asarray(values)), cupy.asarray(values)
+    if form in ("map", "submit after states"):
+        acc.submit(nothing).result()
+    if form == "submit after states":
+        acc.states()
+    table[...] = filling
+    if form == "run":
+        jobs = []
+        run(acc, [table.copy], lambda read: jobs.append(acc.compute(read)))
+        result = jobs[0].result()
+    else:
+        result = next(acc.map([table.copy])) if form == "map" else acc.submit(table.copy).result()
+    assert np.array_equal(result, values)
+
+
+def test_a_resident_buffer_follows_the_copy_that_fills_its_source(values):
+    with Caller("emu") as acc:
+        source = acc.device.upload(values, stream=acc.device.create_stream())
+        assert np.array_equal(acc.resident_buf(source).host, values)

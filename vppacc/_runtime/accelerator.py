@@ -129,6 +129,7 @@ class VPP_ACC:
         if core.current_run():
             raise UsageError("The units' states are changing. Join the run first.")
         core.calls.wait_until_idle()
+        core.calls.follow_caller_first = True  # who may be about to change them
         return [unit.settled_state(self) for lane in core.lanes for unit in lane.units]
 
     def stats(self) -> Stats:
@@ -192,7 +193,8 @@ class VPP_ACC:
     def join(self, timeout: float | None = None) -> None:
         """Wait until the run has ended and its files are closed, and raise its failure."""
         require_outside(self.__core, "join")
-        if (run := self.__core.current_run()) and (error := joining.join(run, timeout)):
+        run = self.__core.current_run()
+        if run and (error := joining.join(run, timeout)) is not None:
             try:
                 raise error
             finally:
@@ -213,7 +215,7 @@ class VPP_ACC:
         """`submit` over the items, `depth` at a time: a lazy iterator of the results, in order."""
         if not iterables:
             raise TypeError("map needs at least one iterable.")
-        self.__core.open_calls()
+        self.__core.open_calls().follow_caller_first = True
         return calls.windowed(self.__core, self, zip(*iterables, strict=False))
 
     def close(self) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 from vppacc._backends.host import HostArray
 from vppacc._errors import UsageError
 from vppacc._memory.arguments import ShapeLike, whole_shape
+from vppacc._runtime.arrays import plain_array
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.iteration import Iteration
-from vppacc._runtime.pools import BufferPool, Direction
+from vppacc._runtime.pools import BufferPool
 from vppacc._runtime.storage import Storage
 from vppacc._runtime.transfer import Written
 
@@ -47,7 +48,7 @@ def user_buf(iteration: Iteration, pool: BufferPool, array: Any) -> Buffer:
         if not iteration.run.core.is_on_host(array):
             return _borrow_from_device(iteration, pool, array)
         array = np.from_dlpack(array)
-    return _borrow_from_host(iteration, pool, array)
+    return _borrow_from_host(iteration, pool, plain_array(array))
 
 
 def _storage_like(iteration: Iteration, pool: BufferPool, array: Any) -> Storage:
@@ -68,7 +69,7 @@ def _borrow_from_host(iteration: Iteration, pool: BufferPool, array: HostArray) 
     storage.borrowed = array
     address = array.ctypes.data
     if array.flags.c_contiguous and array.flags.aligned and _usable(iteration, address):
-        storage.staging = array.view(np.ndarray)
+        storage.staging = array.view()
         storage.staging_address = address
     else:
         storage.mirrored = True
@@ -101,12 +102,14 @@ def adopt(iteration: Iteration, source: Iteration, buffer: Buffer) -> Buffer:
         raise UsageError("That buffer never reached the device. Pass it to compute first.")
     iteration.move_to(iteration.run.core.lane_on(source.lane.device))
     iteration.wait_for_room(storage.nbytes)
+    if storage.handed_out and storage.pool._downloads and storage.borrowed is None:
+        storage.part_from_kept_array(iteration)
     iteration.charge(storage.nbytes)
     source.discharge(storage.nbytes)
     source.storages.remove(storage)
     del source.buffers[storage.pool]
     storage.iteration = iteration
-    storage.downloads = storage.pool._direction is Direction.bidirectional
+    storage.transferred = True
     storage.arrival = storage.fetched = None
     storage.ties = ()
     iteration.storages.append(storage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,8 +37,8 @@ def each(items: Iterator[Any], body: Callable[[Any], object]) -> Callable[[], ob
 
 
 def start(run: Run, stage: str, loop: Callable[[Post], None]) -> None:
-
     def main() -> None:
+        run.core.lanes[0].activate()
         with Post(run, stage, run.end_sending if stage == "send" else None) as post:
             loop(post)
 
@@ -72,7 +73,6 @@ def send_all(body: Callable[[], object], post: Post) -> None:
     run = post.run
     more: object = True
     try:
-        run.core.activate_first_device()
         while more is True and (iteration := run.open_iteration()):
             try:
                 more = _call(post, iteration, body, run.recorder.send)
@@ -107,7 +107,7 @@ def _close(iteration: Iteration, more: object) -> bool:
 
 def sync_all(post: Post) -> None:
     run = post.run
-    while iteration := run.to_sync.take(in_order=True):
+    while iteration := run.to_sync.take(post, in_order=True):
         iteration.wait_for_transfers()
         try:
             if not iteration.doomed and iteration.callback is not None:
@@ -118,7 +118,7 @@ def sync_all(post: Post) -> None:
 
 
 def receive_all(body: Callable[[], object] | None, in_order: bool, post: Post) -> None:
-    while iteration := post.run.to_receive.take(in_order):
+    while iteration := post.run.to_receive.take(post, in_order):
         _receive(post, iteration, body)
 
 
@@ -144,19 +144,28 @@ def receive_one(run: Run, body: Callable[[], object], in_order: bool) -> bool:
     if sender:
         _chain(run, sender.run)
     raised: list[BaseException] = []
-    with waiting_on_pipeline():
-        iteration = _pull(run, in_order)
+    received = False
+    post = Post(run, "receive")
+    try:
+        # Any other body may wait here for ever, since the end of its run would not end this one.
+        with waiting_on_pipeline() if sender else contextlib.nullcontext():
+            iteration = _pull(post, in_order)
+        if iteration:
+            with post:
+                received = _receive(post, iteration, partial(_noting_errors, body, raised))
+    except BaseException as error:
+        post.__exit__()
+        run.recover(post, error)
+        raise
     if iteration:
-        with Post(run, "receive") as post:
-            received = _receive(post, iteration, partial(_noting_errors, body, raised))
         run.last_pull = perf_counter()
         if raised:
             raise raised.pop()
-        if received:
-            return True
-        return receive_one(run, body, in_order)  # earlier iterations may still be to come
-    if run.failure and (error := run.error or (sender and sender.run.error)):
-        raise error  # once the run is joined, only the one that it feeds has it
+        return received or receive_one(run, body, in_order)  # earlier ones may still be to come
+    # Once the run is joined, only the one that it feeds has its error.
+    for holder in (run, sender.run) if sender else (run,):
+        if run.failure and holder.error is not None:
+            raise holder.error
     if run.failure:
         raise UsageError(f"The run of {run.core.name} failed with {run.failure}; see its join.")
     return False
@@ -170,11 +179,12 @@ def _noting_errors(body: Callable[[], object], raised: list[BaseException]) -> N
         raise
 
 
-def _pull(run: Run, in_order: bool) -> Iteration | None:
+def _pull(post: Post, in_order: bool) -> Iteration | None:
+    run = post.run
     while True:
         run.last_pull = perf_counter()
         try:
-            return run.to_receive.take(in_order, TICK_S)
+            return run.to_receive.take(post, in_order, TICK_S)
         except queue.Empty:
             run.abandon_blocked()  # this caller may never get as far as `join`
 
@@ -188,7 +198,7 @@ def _chain(producer: Run, consumer: Run) -> None:
     consumer.producers.add(producer)
     if consumer.cutoff != float("inf"):
         producer.abort(consumer.error)
-    elif error := producer.error:
+    elif (error := producer.error) is not None:
         consumer.inherit(error)
     elif producer.cutoff < 0 and not producer.failure:
         consumer.abort()

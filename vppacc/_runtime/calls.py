@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
-import threading
+import os
+import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
 from functools import partial
+from queue import SimpleQueue
+from threading import get_ident
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +23,7 @@ from vppacc._backends.interface import DeviceArray
 from vppacc._errors import DeviceError, OutOfMemory, UsageError
 from vppacc._memory.arguments import plain_dtype
 from vppacc._memory.cache import size_class
+from vppacc._runtime.arrays import plain_array
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future
 from vppacc._runtime.lane import Job, Lane, Program
@@ -46,7 +52,7 @@ class _Staged:
 
 
 class _Call(Job):
-    __slots__ = ("_calls", "_upload", "lane", "nbytes", "ready")
+    __slots__ = ("_calls", "_upload", "lane", "nbytes", "ready", "refusal")
 
     def __init__(
         self, calls: Calls, program: Program, args: Sequence[Any], kwargs: dict[str, Any]
@@ -59,6 +65,8 @@ class _Call(Job):
         self.lane: Lane | None = None
         self.arrivals = ()
         self._upload: Transfer | None = None
+        self.refusal: Exception | None = None
+        """Why it cannot run. A unit ends it all the same, so that calls have one way out."""
         self.ready = True
         """Whether the arguments are what the kernel takes, on whichever device."""
         self.args = staged = []
@@ -69,6 +77,8 @@ class _Call(Job):
     def _stage(self, arg: Any) -> Any:
         calls = self._calls
         if isinstance(arg, np.ndarray):
+            if type(arg) is not np.ndarray:
+                arg = plain_array(arg)
             self.nbytes += (nbytes := arg.nbytes)
             if nbytes <= calls.copied_by_numpy and not arg.dtype.hasobject:
                 copy = np.array(arg, order="C")
@@ -100,21 +110,18 @@ class _Call(Job):
             set_writable(ours, False)
         return ours
 
-    def dispatch(self, lane: Lane) -> None:
-        """Upload the arguments and queue the job, or fail it."""
+    def upload(self, lane: Lane) -> None:
+        """Make it ready. If that is interrupted, it can start over."""
         copies: list[Copy] = []
         try:
-            place = partial(self._place, lane, copies)
-            self.args, self.kwargs = map_leaves(place, (self.args, self.kwargs))
+            placed = map_leaves(partial(self._place, lane, copies), (self.args, self.kwargs))
             if copies:
                 self._upload = Transfer(lane.upload, copies, self.recorder.upload, self.index)
                 self.arrivals = [*self.arrivals, self._upload]
-        except BaseException as error:
-            self.end(None, error)
-            if isinstance(error, KeyboardInterrupt):
-                raise
-        else:
-            lane.jobs.put(self)
+            self.args, self.kwargs = placed
+        except Exception as error:
+            self.refusal = error
+        self.ready = True
 
     def _place(self, lane: Lane, copies: list[Copy], leaf: Any) -> Any:
         if type(leaf) is Buffer:
@@ -133,9 +140,9 @@ class _Call(Job):
         return array
 
     def begin(self) -> bool:
-        if self.future._begin():
+        if self.refusal is None and self.future._begin():
             return True
-        self.end(None, None)
+        self.end(None, self.refusal)
         return False
 
     def end(self, result: Any, error: BaseException | None) -> None:
@@ -143,11 +150,11 @@ class _Call(Job):
             try:
                 self._upload.wait()
             except Exception as failure:
-                error = error or failure
+                error = failure if error is None else error
             self._upload = None
         future = self.future
         del self.future, self.args, self.kwargs
-        self.arrivals = ()
+        self.arrivals, self.refusal = (), None
         calls = self._calls
         calls.free_place(self)  # first, so that the caller's next call finds it free
         if future._state == RUNNING or (future._state in _UNNOTIFIED and future._begin()):
@@ -157,7 +164,11 @@ class _Call(Job):
 
 
 class Calls:
-    """An accelerator's submitted calls. At most `depth` are on the devices; the rest wait here."""
+    """An accelerator's submitted calls. At most `depth` are on the devices; the rest wait here.
+
+    Ctrl-C can strike a submitting thread after any function call. So a call leaves one place and
+    enters the next with no function call in between, and `submit` can always carry on from there.
+    """
 
     def __init__(self, core: Core) -> None:
         self.core = core
@@ -167,12 +178,15 @@ class Calls:
         # Pinned memory suits every device, and the call's device is not known yet.
         self.staging_lane = min(core.lanes, key=lambda lane: (lane.backend.xp is np, lane.unified))
         self._lock = core.lock
-        self._unended: set[_Call] = set()
-        self._idle_waiters: list[threading.Event] = []
+        self.follow_caller_first = False
+        self._unended: dict[_Call, None] = {}
+        self._idle_waiters: list[SimpleQueue[None]] = []
         self._waiting: deque[_Call] = deque()
         self._placed: dict[_Call, Lane] = {}
-        self._dispatching = False
+        self._uploader: int | None = None
+        """The thread that is uploading the first waiting call. One at a time keeps their order."""
         self._largest = 0
+        _all_calls.add(self)
 
     def room(self, nbytes: int) -> int:
         """The size class to stage in: that of the largest argument, unless this is far smaller."""
@@ -181,7 +195,7 @@ class Calls:
         return self._largest if nbytes * _MOST_ROUNDING >= self._largest else 0
 
     def stage(self, array: HostArray) -> _Staged:
-        dtype = plain_dtype(array.dtype)
+        dtype = plain_dtype(array.dtype.newbyteorder("="))
         lease = self.staging_lane.host_cache.take(array.nbytes, self.room(array.nbytes))
         self.recorder.system_allocations += lease.fresh
         copy = host_view(lease.address, array.shape, dtype, lease)
@@ -191,95 +205,124 @@ class Calls:
     def submit(self, program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> Future[Any]:
         begin = perf_counter()
         try:
+            if self.follow_caller_first:
+                self.core.follow_caller()
+                self.follow_caller_first = False
             call = _Call(self, program, args, kwargs)
         except (DeviceError, OutOfMemory) as error:  # the call's failure, not the caller's mistake
             failed: Future[Any] = Future(self.core)
             failed._end(None, error)
             return failed
         future, recorder = call.future, call.recorder
-        self._unended.add(call)
-        with self._lock:
-            call.index = recorder.iterations
-            recorder.iterations += 1
-            recorder.end = None
-            self._waiting.append(call)
-            first = self._claim_next()
-        recorder.send.add(begin, perf_counter(), call.index)
-        if first:
-            self._dispatch(first)
+        try:
+            with self._lock:
+                if self.core.closing:
+                    self.core.check_accepting()
+                call.index = recorder.iterations
+                recorder.iterations += 1
+                recorder.end = self._unended[call] = None
+                self._waiting.append(call)
+                unready = self._admit()
+            recorder.send.add(begin, perf_counter(), call.index)
+            if unready:
+                self._upload_from(unready)
+        except BaseException:
+            future.cancel()
+            with self._lock:
+                if self._uploader == get_ident():
+                    self._uploader = None
+                unready = self._admit()
+            self._upload_from(unready)
+            raise
         return future
 
     def free_place(self, call: _Call) -> None:
         with self._lock:
-            if lane := self._placed.pop(call, None):
-                lane.returned += call.nbytes
-                if listeners:
-                    self.core.pipeline.note_memory(lane)
-            first = self._claim_next() if self._waiting else None
-        if first:
-            self._dispatch(first)
+            lane = self._placed.pop(call)
+            lane.returned += call.nbytes
+            if listeners:
+                self.core.pipeline.note_memory(lane)
+            unready = self._admit() if self._waiting else None
+        if unready:
+            self._upload_from(unready)
 
     def forget(self, call: _Call) -> None:
-        self._unended.remove(call)
+        del self._unended[call]
         if not self._unended:
             self.recorder.end = perf_counter()
             while self._idle_waiters:
                 with contextlib.suppress(IndexError):  # another unit has just taken it
-                    self._idle_waiters.pop().set()
+                    self._idle_waiters.pop().put(None)
 
-    def cancel(self) -> None:
-        for call in list(self._unended):
-            if future := getattr(call, "future", None):
-                future.cancel()
+    def cancel(self) -> int:
+        """Returns how many calls had yet to give their result."""
+        futures = (getattr(call, "future", None) for call in list(self._unended))
+        unfinished = [future for future in futures if future and not future.done()]
+        for future in unfinished:
+            future.cancel()
+        return len(unfinished)
 
     def wait_until_idle(self) -> None:
         while self._unended:
-            self._idle_waiters.append(idle := threading.Event())
+            self._idle_waiters.append(idle := SimpleQueue[None]())
             if self._unended:
-                idle.wait()
+                idle.get()
 
-    def _claim_next(self) -> _Call | None:
+    def _admit(self) -> _Call | None:
         """Under the lock: give places to the calls whose turn has come, and queue the ready ones.
 
-        Returns the first that needs more: an upload, or its refusal if it can never fit. One
-        thread dispatches at a time, so that calls reach the units in order.
+        Returns the first that needs an upload, which is then this thread's to do.
         """
         core, waiting, placed = self.core, self._waiting, self._placed
-        while waiting and len(placed) < core.depth and not self._dispatching:
+        while waiting and self._uploader is None:
             call = waiting[0]
-            lane = call.lane or core.only_lane or core.least_busy(placed.values())
-            held = lane.taken - lane.returned + lane.resident + call.nbytes
-            if core.memory_limit is None or held <= core.memory_limit:
+            if call in placed:
+                lane = placed[call]
+            elif len(placed) < core.depth:
+                lane = call.lane or core.only_lane or core.least_busy(placed.values())
+                held = lane.taken - lane.returned + lane.resident + call.nbytes
+                if core.memory_limit is not None and held > core.memory_limit:
+                    if placed:
+                        break
+                    call.refusal = core.over_limit(lane, call.nbytes, 0)
+                    call.ready, call.nbytes = True, 0
+                elif held > call.recorder.peak_bytes:
+                    call.recorder.peak_bytes = held
                 placed[call] = lane
                 lane.taken += call.nbytes
-                if held > call.recorder.peak_bytes:
-                    call.recorder.peak_bytes = held
                 if listeners:
                     core.pipeline.note_memory(lane)
-                if call.ready:
-                    lane.jobs.put(waiting.popleft())
-                    continue
-            elif placed:
+            else:
                 break
-            call.lane = lane
-            self._dispatching = True
-            return waiting.popleft()
+            if not call.ready:
+                self._uploader = get_ident()
+                return call
+            del waiting[0]
+            lane.jobs.put(call)
         return None
 
-    def _dispatch(self, call: _Call | None) -> None:
+    def _upload_from(self, call: _Call | None) -> None:
         while call:
-            assert call.lane
-            try:
-                if call in self._placed:
-                    call.dispatch(call.lane)
-                else:
-                    call.end(None, self.core.over_limit(call.lane, call.nbytes, 0))
-            finally:
-                self._dispatching = False
-            if not self._waiting:
-                return
+            call.upload(self._placed[call])
             with self._lock:
-                call = self._claim_next()
+                self._uploader = None
+                call = self._admit()
+
+
+_all_calls: weakref.WeakSet[Calls] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_all_calls.clear)
+
+
+@atexit.register
+def _warn_at_exit() -> None:
+    for calls in list(_all_calls):
+        if count := calls.cancel():
+            warnings.warn(
+                f"The program ends before {count:,} of the calls submitted to {calls.core.name}. "
+                "Wait for their futures, or use the accelerator in a with block.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def windowed(core: Core, program: Program, items: Iterator[Sequence[Any]]) -> Iterator[Any]:

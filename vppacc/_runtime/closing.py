@@ -4,23 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from vppacc._errors import add_note
 from vppacc._runtime import joining
 from vppacc._runtime.core import Core
 
 
 def cancel_all(core: Core, cause: BaseException) -> None:
     """End everything early. The run's own failure, if it is another, becomes a note on `cause`."""
+    _refuse_new_work(core)
     core.calls.cancel()
     if run := core.current_run():
         run.abort()
         failure = joining.join(run, None)
         if failure is not None and failure is not cause:
-            cause.add_note(f"The run of {core.name} had failed too, with {failure!r}.")
+            add_note(cause, f"The run of {core.name} had failed too, with {failure!r}.")
 
 
 def close(core: Core, join: Callable[[], None]) -> None:
     if core.closed or core.is_inherited():
         return
+    _refuse_new_work(core)
     try:
         join()
         core.calls.wait_until_idle()
@@ -30,3 +33,9 @@ def close(core: Core, join: Callable[[], None]) -> None:
         raise
     finally:
         core.release()
+
+
+def _refuse_new_work(core: Core) -> None:
+    if not core.is_inherited():  # whose lock may be held for ever
+        with core.lock:
+            core.closing = True

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from vppacc._backends.interface import DeviceArray
 from vppacc._errors import UsageError
+from vppacc._memory.buffers import DeviceBuffer
 from vppacc._runtime import inbound
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future
@@ -59,9 +58,9 @@ class _IterationJob(Job):
                 storage.used = True
 
     def _check(self, storages: list[Storage], leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
+        if hasattr(leaf, "__dlpack__") and not isinstance(leaf, DeviceBuffer | type):
             raise TypeError(
-                "compute takes Buffers, not NumPy arrays. Wrap the array with user_buf, "
+                "compute takes Buffers, not bare arrays. Wrap the array with user_buf, "
                 "or with resident_buf if every job needs it."
             )
         if type(leaf) is Buffer:

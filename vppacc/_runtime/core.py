@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import weakref
@@ -13,13 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vppacc._backends.host import host_view
+from vppacc._backends.host import HostArray, host_view
 from vppacc._backends.interface import DeviceArray, Event
-from vppacc._errors import DeviceError, OutOfMemory, UsageError
+from vppacc._errors import OutOfMemory, UsageError
 from vppacc._memory.buffers import DeviceBuffer
 from vppacc._memory.cache import size_class
 from vppacc._memory.copying import is_on_gpu
 from vppacc._memory.device import Device
+from vppacc._runtime.arrays import plain_array
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.calls import Calls
 from vppacc._runtime.iteration import Iteration
@@ -67,7 +67,7 @@ class Core:
         self.run: Run | None = None
         """The current run, or the last."""
         self.calls = Calls(self)
-        self.closed = False
+        self.closing = self.closed = False
         self._calls_are_current = False
         self._pid = _pid
         self._turn = 0
@@ -85,6 +85,11 @@ class Core:
                 "come along. Make it in the child, and start children with the 'spawn' method."
             )
 
+    def check_accepting(self) -> None:
+        """Under the lock, before new work: whoever closes waits only for what came before."""
+        if self.closing:
+            raise UsageError(f"This {self.name} is being closed. Make a new one.")
+
     def is_inherited(self) -> bool:
         """Whether this process is a fork of the one that has its threads."""
         return self._pid != _pid
@@ -96,9 +101,12 @@ class Core:
         """The run that is being put together, or a new one."""
         self.check_open()
         self.calls.wait_until_idle()
+        if not self.current_run():
+            self.follow_caller()
         with self.lock:
             if run := self.current_run():
                 return run
+            self.check_accepting()
             self._start_lanes()
             self._calls_are_current = False
             self.run = Run(self, program)
@@ -111,9 +119,10 @@ class Core:
                 if self.current_run():
                     raise UsageError("submit and map work outside a run. Join the run first.")
                 if not self._calls_are_current:
+                    self.check_accepting()
                     self._start_lanes()
                     self.calls.recorder = self.new_recorder()
-                    self._calls_are_current = True
+                    self.calls.follow_caller_first = self._calls_are_current = True
         return self.calls
 
     def new_recorder(self) -> Recorder:
@@ -129,9 +138,9 @@ class Core:
 
     # Devices
 
-    def activate_first_device(self) -> None:
-        with contextlib.suppress(DeviceError):  # the first real call will raise it in its place
-            self.lanes[0].backend.activate()
+    def follow_caller(self) -> None:
+        for lane in self.lanes:
+            lane.follow_caller()
 
     def least_busy(self, busy: Iterable[Lane]) -> Lane:
         """The lane that is named least often. Equals take turns, so that every link is used."""
@@ -194,7 +203,7 @@ class Core:
 
     def resident_buf(self, array: ArrayLike, sender: Iteration | None) -> Buffer:
         self.check_open()
-        array = np.asarray(array)
+        array = self._to_host(array)
         pool = BufferPool(Direction.input, None, array.dtype, 0)
         charged: list[Lane] = []
         try:
@@ -209,6 +218,14 @@ class Core:
             raise
         self._residents.append(resident)
         return Buffer(resident)
+
+    def _to_host(self, array: Any) -> HostArray:
+        if not self.is_on_host(array):
+            lane, array, written = self.borrow(array)
+            written.synchronize()
+            array = array if lane.backend.xp is np else array.get()
+        host = plain_array(array)
+        return host.astype(host.dtype.newbyteorder("="), copy=False)
 
     def _charge_resident(self, lane: Lane, nbytes: int, sender: Iteration | None) -> None:
         if sender:

@@ -17,7 +17,7 @@ from vppacc._runtime import outbound
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.lane import Lane
 from vppacc._runtime.pools import BufferPool
-from vppacc._runtime.scope import here
+from vppacc._runtime.scope import Post, here
 from vppacc._runtime.storage import Storage
 from vppacc._runtime.transfer import Transfer
 from vppacc._trace.records import listeners
@@ -37,6 +37,8 @@ class Iteration:
     charged = 0
     computed = False
     """Whether the send body and all jobs have ended."""
+    taker: Post | None = None
+    """Who took it from the last turnstile."""
     receiving = False
     received = False
     """Whether the receive body has returned, so that what was appended stays."""

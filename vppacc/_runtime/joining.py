@@ -43,7 +43,8 @@ def _wait(run: Run, timeout: float | None, inside: set[Run]) -> None:
     while not run.ended.is_set():
         for link in chained(run):
             link.abandon_blocked()
-        if _is_stranded(run, inside):
+        # Twice, since a chain may form, or a consumer move on, in the middle of one look.
+        if _is_stranded(run, inside) and _is_stranded(run, inside):
             if run.stopping_since is None:
                 raise UsageError(_why_stranded(run))
             run.abort()
@@ -106,7 +107,7 @@ def _stop_at_exit() -> None:
         with contextlib.suppress(TimeoutError):
             _wait(run, 2 * GRACE_S, set())
     for run in runs:
-        failure = f" It had failed with {run.error!r}." if run.error else ""
+        failure = "" if run.error is None else f" It had failed with {run.error!r}."
         warnings.warn(
             f"The program ends without joining the run of {run.core.name}, so its results may be "
             f"incomplete.{failure} Call join, or use the accelerator in a with block.",

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from vppacc._errors import DeviceError
+from vppacc._memory.cache import Lease
 from vppacc._memory.device import Device
 from vppacc._runtime.futures import Future
 from vppacc._runtime.meters import Recorder
@@ -18,6 +21,9 @@ from vppacc._runtime.scope import here
 from vppacc._runtime.transfer import Arrival
 from vppacc._runtime.workers import start_thread
 from vppacc._trace.ranges import ranged
+
+if TYPE_CHECKING:
+    from vppacc._runtime.core import Core
 
 _NOT_SET_UP: Any = object()
 
@@ -63,6 +69,7 @@ class ComputeUnit:
     def serve(self) -> None:
         here.unit = self
         here.works_for = self.lane.core
+        self.lane.activate()
         next_job = self.lane.jobs.get
         # The CPU's stream only says where kernels go, so it can stay current.
         unified = self.lane.unified
@@ -114,9 +121,7 @@ class ComputeUnit:
         job.recorder.kernel.add(start, perf_counter(), job.index, 0, self.stream)
         if returned[0] is None or is_new_array(returned):
             return returned[0]
-        return Results(
-            self.lane.device, self.stream, job.recorder, job.index, returned[0]
-        ).collect()
+        return Results(self.lane, self.stream, job.recorder, job.index, returned[0]).collect()
 
     @ranged(lambda _, job: ("kernel", job.index))
     def _call_on_stream(self, job: Job) -> Any:
@@ -128,7 +133,7 @@ class ComputeUnit:
                 result = job.program.kernel(*job.args, **job.kwargs)
                 end = stream.record()
                 if result is not None:
-                    results = Results(self.lane.device, stream, job.recorder, job.index, result)
+                    results = Results(self.lane, stream, job.recorder, job.index, result)
             except BaseException:
                 stream.synchronize()  # what it queued still uses the buffers
                 raise
@@ -138,7 +143,7 @@ class ComputeUnit:
 
 
 class Lane:
-    def __init__(self, device: Device, ncu: int, core: object) -> None:
+    def __init__(self, device: Device, ncu: int, core: Core) -> None:
         self.device = device
         self.backend = device._backend
         self.unified = self.backend.unified
@@ -150,6 +155,8 @@ class Lane:
         self.units = [ComputeUnit(self) for _ in range(ncu)]
         self.jobs: SimpleQueue[Job | None] = SimpleQueue()
         self.threads: list[threading.Thread] = []
+        self.pinned_results: weakref.WeakSet[Lease] = weakref.WeakSet()
+        """The memory of the results that callers still hold."""
         self.recycles = self.unified and self.host_cache.idle_limit > 0
         # Three sums rather than one, so that the sender can add to its own without the lock.
         self.taken = self.returned = self.resident = 0
@@ -158,6 +165,26 @@ class Lane:
     def charged(self) -> int:
         """The bytes that count against the memory limit."""
         return self.taken - self.returned + self.resident
+
+    def activate(self) -> None:
+        """Make the device this thread's for good, which spares each call two switches."""
+        with contextlib.suppress(DeviceError):  # the first real call will raise it in its place
+            self.backend.activate()
+
+    def follow_caller(self) -> None:
+        """Order later jobs after the GPU work that this thread has queued, such as a table's."""
+        if not self.backend.queues_kernels:
+            return
+        try:
+            queued = self.backend.caller_stream().record()
+            for unit in self.units:
+                unit.stream.wait(queued)
+        except DeviceError:
+            try:
+                self.backend.check()
+            except DeviceError:
+                return  # the context is lost, which each job will report
+            raise
 
     def start(self) -> None:
         for number in range(len(self.threads), len(self.units)):

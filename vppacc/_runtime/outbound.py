@@ -7,6 +7,8 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from vppacc._backends.host import host_view
 from vppacc._files.file import File
 from vppacc._files.moving import Span
@@ -27,7 +29,7 @@ FETCHED_AHEAD = 4096
 
 def start(iteration: Iteration) -> None:
     """Once the jobs have ended: the automatic copies and writes, or the callback's head start."""
-    outputs = [storage for storage in iteration.storages if storage.downloads and storage.used]
+    outputs = [s for s in iteration.storages if s.pool._downloads and s.used]
     separate = not iteration.lane.unified
     if iteration.callback is not None:
         if separate:
@@ -186,9 +188,12 @@ class _Landing(_Delivery):
         storage = self._storage
         if storage.mirrored and storage.borrowed is not None:
             begin = perf_counter()
-            array = storage.borrowed
-            items = array.reshape(-1) if array.flags.c_contiguous else array.flat
-            items[self._items] = storage.stage().reshape(-1)[self._items]
+            array, staging = storage.borrowed, storage.stage()
+            if self._items == slice(0, array.size):
+                np.copyto(array, staging)
+            else:
+                items = array.reshape(-1) if array.flags.c_contiguous else array.flat
+                items[self._items] = staging.reshape(-1)[self._items]
             self._iteration.run.recorder.write.add(begin, perf_counter(), self._iteration.index)
         return True
 

@@ -38,8 +38,7 @@ class Recycler:
         array = entry[0]
         if array.shape != shape or array.dtype is not pool._dtype:
             return None
-        if pool._uploads:
-            set_writable(array, True)
+        set_writable(array, True)
         ring.append(entry)
         return entry
 

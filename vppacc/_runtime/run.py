@@ -9,7 +9,7 @@ import threading
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from vppacc._errors import UsageError
+from vppacc._errors import UsageError, add_note
 from vppacc._files.table import FileTable
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Lane, Program
@@ -105,11 +105,12 @@ class Run:
 
     def forget(self, iteration: Iteration) -> None:
         with self.lock:
-            iteration.lane.returned += iteration.charged
+            if iteration in self.live:  # after Ctrl-C, it may be retired twice
+                iteration.lane.returned += iteration.charged
+                self.retired += 1
+                self.live.remove(iteration)
             if listeners:
                 self.core.pipeline.note_memory(iteration.lane)
-            self.live.remove(iteration)
-            self.retired += 1
             if self._freed.waiting:
                 self._freed.ring()
         if not self.sending:
@@ -170,8 +171,7 @@ class Run:
             if index >= self.cutoff or self._ending:
                 return
             self.cutoff = index
-            if note not in getattr(error, "__notes__", ()):
-                error.add_note(note)
+            add_note(error, note)
             self._note_stop(error)
         self._sweep()
         for producer in list(self.producers):
@@ -185,7 +185,7 @@ class Run:
             if self.cutoff < 0 or self._ending:
                 return
             self.cutoff = -1
-            self._note_stop(self.error or error)
+            self._note_stop(error if self.error is None else self.error)
             self.sending &= "send" in self.threads
         self._sweep()
         for producer in list(self.producers):
@@ -221,16 +221,27 @@ class Run:
                     continue
                 post.iteration = None
                 self.abandoned.add(post.thread)
-                if self.error and not iteration.doomed:
-                    self.error.add_note(
+                if self.error is not None and not iteration.doomed:
+                    add_note(
+                        self.error,
                         f"The {post.stage} stage of iteration {iteration.index} was blocked, "
-                        "and was abandoned with every later iteration."
+                        "and was abandoned with every later iteration.",
                     )
                 self.cutoff = min(self.cutoff, iteration.index)
             self._sweep()
             if post.on_abandon:
                 post.on_abandon()
             iteration.release()
+
+    def recover(self, post: Post, error: BaseException) -> None:
+        """Ctrl-C struck a post in the runtime's own code: retire what it took, wherever it was."""
+        post.iteration = None
+        for iteration in list(self.live):
+            if iteration.taker is post:
+                if not iteration.received:
+                    iteration.fail(error, post.stage)
+                iteration.retire()
+        self._sweep()
 
     def abandonment(self) -> UsageError:
         return UsageError(
@@ -239,7 +250,7 @@ class Run:
 
     def _note_stop(self, error: BaseException | None) -> None:
         self.error = error
-        self.failure = type(error).__name__ if error else None
+        self.failure = None if error is None else type(error).__name__
         self.stopping_since = self.stopping_since or perf_counter()
 
     def _sweep(self) -> None:
@@ -258,8 +269,8 @@ class Run:
             if self.sending or self.live or self._ending:
                 return
             self._ending = True
-        self.recycler.clear()
         try:
+            self.recycler.clear()
             if (error := self.files.close()) and self.stopping_since is None:
                 error.add_note(f"Raised in the write stage of {self.core.name}, at the run's end.")
                 self._note_stop(error)

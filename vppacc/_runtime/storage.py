@@ -39,6 +39,9 @@ class Storage:
     """Whether its size is final and charged. Until then `file_buf` may grow it."""
     used = False
     """Whether it has been given to a job."""
+    handed_out = False
+    """Whether the receive body has had its host side, and may have kept it."""
+    transferred = False
     from_files = False
     follows_inputs = False
     """Whether it is the dummy output, as large as the iteration's largest input."""
@@ -64,7 +67,6 @@ class Storage:
         self.pool = pool
         self.shape = shape
         self.nbytes = nbytes
-        self.downloads = pool._downloads
 
     def owner(self) -> Iteration:
         if self.iteration is None:
@@ -79,7 +81,7 @@ class Storage:
 
     def refresh_size(self) -> None:
         if self.follows_inputs and not self.fixed:
-            inputs = (s.nbytes for s in self.owner().storages if s.pool._uploads)
+            inputs = (s.nbytes for s in self.owner().storages if s.pool._uploads or s.transferred)
             itemsize = self.pool._dtype.itemsize
             self.resize(-(-max(inputs, default=0) // itemsize) * itemsize)
 
@@ -164,10 +166,20 @@ class Storage:
             array = self.staging
         else:
             array = self.host()
+        self.handed_out = True
         if self.host_side_is_current and self.borrowed is None:
             array = array.view()
             array.setflags(write=True)
         return array
+
+    def part_from_kept_array(self, iteration: Iteration) -> None:
+        """Move to new host memory, so that further jobs leave alone what `get_buf` gave out."""
+        kept = self.stage()
+        self._allocate_staging(iteration)
+        self.stage()[...] = kept
+        if iteration.lane.unified:
+            self.device, self.device_address = self.staging, self.staging_address
+        self.handed_out = False
 
     def staged_bytes(self, start: int, nbytes: int) -> HostArray:
         """A range of `staging`, writable even once an input is frozen."""

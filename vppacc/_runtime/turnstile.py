@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vppacc._runtime.iteration import Iteration
     from vppacc._runtime.run import Run
+    from vppacc._runtime.scope import Post
 
 
 class Bell:
@@ -49,7 +50,7 @@ class Turnstile:
                 return
         iteration.retire()
 
-    def take(self, in_order: bool, timeout: float | None = None) -> Iteration | None:
+    def take(self, post: Post, in_order: bool, timeout: float | None = None) -> Iteration | None:
         """Wait for the next iteration and hold it, or raise `queue.Empty`. `None` at the end."""
         expected, arrived, bell = self.expected, self.arrived, self._bell
         while True:
@@ -59,6 +60,7 @@ class Turnstile:
                         break
                     del expected[iteration], arrived[iteration]
                     iteration.holds = [True]
+                    iteration.taker = post
                     if bell.waiting:
                         bell.ring()  # another taker's turn may have come
                     return iteration

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from vppacc._errors import UsageError
+from vppacc._errors import UsageError, add_note
 
 _OWNER = "_VPPACC_TRACE_OWNER"
 """Tells descendants, which inherit `VPPACC_TRACE`, whose file it names."""
@@ -29,7 +29,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
         try:
             writer.close()
         except OSError as trouble:
-            error.add_note(f"The trace is incomplete: {trouble}")
+            add_note(error, f"The trace is incomplete: {trouble}")
         raise
     writer.close()
 
