@@ -1,6 +1,6 @@
 """Take each wait on an event or a stream out of the package in turn, and see a test go red.
 
-The tests are those of every tests/**/test_waits.py. The exit status is 1 if a mutant survives.
+The exit status is 1 if a mutant survives.
 """
 
 import argparse
@@ -16,10 +16,10 @@ from pathlib import Path
 from tests.support import ROOT, STAND_IN
 
 WAITS = {
+    "_reach",
     "deviceSynchronize",
     "eventSynchronize",
     "precede",
-    "reach",
     "streamSynchronize",
     "streamWaitEvent",
     "synchronize",
@@ -28,6 +28,7 @@ WAITS = {
     "wait_for_transfers",
 }
 THREAD_SIGNALS = {"_closing", "_freed", "bell", "ended"}
+TESTS = ["tests/*/test_waits.py", "tests/memory", "tests/arrow"]
 TESTS_FAILED = 1
 TEST_LIMIT_S = 60
 
@@ -74,7 +75,7 @@ def mutants_of(root):
 
 
 def run_tests(root):
-    tests = sorted(str(path.relative_to(root)) for path in root.glob("tests/**/test_waits.py"))
+    tests = [str(path) for pattern in TESTS for path in sorted(root.glob(pattern))]
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", f"--timeout={TEST_LIMIT_S}"]
     env = os.environ | {"PYTHONPATH": str(root)}
     return subprocess.run([*command, *tests], cwd=root, env=env, capture_output=True, text=True)

@@ -74,3 +74,13 @@ def test_submit_works_on_after_an_interrupt_at_any_point(device):
             finally:
                 sys.setprofile(None)
             assert acc.submit(identity, np.full(3, nth)).result().tolist() == [nth] * 3
+
+
+def test_dropping_a_result_runs_no_python_that_could_swallow_an_interrupt(device):
+    functions = []
+    with Caller(device) as acc:
+        result = acc.submit(identity, np.zeros(100_000)).result()
+    sys.setprofile(lambda frame, event, _: event == "call" and functions.append(frame.f_code))
+    del result
+    sys.setprofile(None)
+    assert not functions

@@ -8,6 +8,8 @@ import time
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import TypeAlias
 
 from vppacc._backends.host import ALIGNMENT
@@ -51,17 +53,16 @@ class Lease:
     Arrays and unfinished copies each hold one, so a free block is never in use by a stream.
     """
 
-    __slots__ = ("__weakref__", "_receipt", "_returned", "address", "capacity", "fresh")
+    __slots__ = ("__weakref__", "_give_back", "address", "capacity", "fresh")
+
+    # This can run anywhere, even inside the cache, so it takes no lock. Nor does it run Python
+    # code, in which a Ctrl-C would be raised, and ignored.
+    __del__ = property(attrgetter("_give_back"))
 
     def __init__(self, receipt: _Receipt, fresh: bool, returned: deque[_Receipt]) -> None:
-        self._receipt = receipt
-        self._returned = returned
+        self._give_back = partial(returned.append, receipt)
         self.address, self.capacity, _, _ = receipt
         self.fresh = fresh
-
-    def __del__(self) -> None:
-        # This can run anywhere, even inside the cache, so it takes no lock.
-        self._returned.append(self._receipt)
 
 
 class Cache:

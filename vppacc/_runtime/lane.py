@@ -155,7 +155,7 @@ class Lane:
         self.units = [ComputeUnit(self) for _ in range(ncu)]
         self.jobs: SimpleQueue[Job | None] = SimpleQueue()
         self.threads: list[threading.Thread] = []
-        self.pinned_results: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self.pinned_results: set[weakref.ref[Lease]] = set()
         """The memory of the results that callers still hold."""
         self.recycles = self.unified and self.host_cache.idle_limit > 0
         # Three sums rather than one, so that the sender can add to its own without the lock.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,7 +72,7 @@ class Results:
         held, most = self._lane.pinned_results, 2 * self._lane.core.depth * len(self._copies)
         if leaf.array.nbytes < _WORTH_PINNING or len(held) >= most:
             return leaf.array.copy()
-        held.add(leaf.lease)
+        held.add(weakref.ref(leaf.lease, held.discard))  # a WeakSet could swallow a Ctrl-C
         return leaf.array
 
     def _fetch(self, leaf: Any) -> Any:
