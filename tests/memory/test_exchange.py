@@ -183,3 +183,10 @@ def test_an_accelerator_works_on_buffers_where_they_lie(dev):
         acc.join()
         assert acc.stats().bytes_to_device == 0
     assert contents(target) == [1, 2, 3, 4]
+
+
+def test_a_gpu_is_never_given_items_of_the_other_byte_order(gpu):
+    with vpp.get_device("cuda").upload(np.arange(4, dtype=">i4")) as buffer:
+        with pytest.raises(TypeError, match="byte order"):
+            _ = buffer.array
+        assert buffer.to_numpy().tolist() == [0, 1, 2, 3]

@@ -229,3 +229,12 @@ class Backend(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise `DeviceError` if the device can do no more work in this process."""
+
+
+def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if not dtype.isnative:
+        raise TypeError(
+            f"A kernel cannot take {dtype}, since a GPU knows one byte order. "
+            "Convert the data, or use the native dtype and swap the bytes in the kernel."
+        )
+    return dtype

@@ -36,9 +36,4 @@ def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     found = np.dtype(dtype)
     if found.hasobject or found.shape or not found.itemsize:
         raise TypeError(f"A buffer cannot hold {found}. Use a numeric or fixed-size record dtype.")
-    if not found.isnative:
-        raise TypeError(
-            f"A buffer cannot hold {found}, since a GPU knows one byte order. "
-            "Convert the data, or use the native dtype and swap the bytes in the kernel."
-        )
     return found

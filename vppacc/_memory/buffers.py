@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vppacc._backends.host import ALIGNMENT, HostArray, host_view
-from vppacc._backends.interface import Backend, DeviceArray, Event, Shape, Stream
+from vppacc._backends.interface import Backend, DeviceArray, Event, Shape, Stream, native_dtype
 from vppacc._errors import DeviceError, UsageError
 from vppacc._memory import copying
 from vppacc._memory.allocation import Allocation
@@ -160,7 +160,7 @@ class BaseBuffer:
     def _as_array(self) -> DeviceArray:
         allocation = self._open()
         if gpu := self._gpu():
-            return gpu.view(self._ptr, self._shape, self._dtype, allocation)
+            return gpu.view(self._ptr, self._shape, native_dtype(self._dtype), allocation)
         array = host_view(self._ptr, self._shape, self._dtype, allocation)
         array.setflags(write=allocation.writable)
         return array

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vppacc._backends.interface import native_dtype
 from vppacc._files.routes import Route
 from vppacc._memory.arguments import plain_dtype, whole_number
 
@@ -63,7 +64,7 @@ class BufferPool:
         self._direction = direction
         self._file_mode = file_mode
         self._least_route = _least_route(require_route, file_mode)
-        self._dtype = plain_dtype(dtype)
+        self._dtype = native_dtype(plain_dtype(dtype))
         self._capacity = whole_number(capacity, "capacity")
         self._uploads = direction in (Direction.input, Direction.bidirectional)
         self._downloads = direction in (Direction.output, Direction.bidirectional)
