@@ -7,6 +7,7 @@ import argparse
 import ast
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ WAITS = {
     "wait_for_transfers",
 }
 THREAD_SIGNALS = {"_closing", "_freed", "bell", "ended"}
-TESTS = ["tests/*/test_waits.py", "tests/memory", "tests/arrow"]
+TESTS = ["tests/*/test_waits.py", "tests/cli/test_bench.py", "tests/memory", "tests/arrow"]
 TESTS_FAILED = 1
 TEST_LIMIT_S = 60
 
@@ -90,6 +91,8 @@ def killer_of(mutant, root):
         done = run_tests(root)
     finally:
         path.write_text(original)
+    if done.returncode < 0:
+        return f"a crash, of {signal.Signals(-done.returncode).name}"
     if done.returncode not in (0, TESTS_FAILED):
         sys.exit(f"pytest broke down on {mutant}:\n{done.stdout}{done.stderr}")
     failures = (line for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR")))
@@ -107,7 +110,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        for name in ("vppacc", "tests"):
+        for name in ("vppacc", "tests", "examples"):
             shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", root)
         mutants = [mutant for mutant in mutants_of(root) if only in str(mutant)]

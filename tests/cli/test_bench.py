@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+import vppacc as vpp
+from tests.runtime.kit import unseen
 from vppacc._cli import bench, main
 
 ROW = re.compile(r"^ +(\d+[KMG]?) +([\d,.]+) +([\d.]+) +(\d+)%$", re.MULTILINE)
@@ -67,3 +69,11 @@ def test_a_bad_option_is_a_usage_error(option, capsys):
 def test_a_size_beyond_the_memory_is_refused(capsys):
     assert run_bench("cpu", "100000G") == 1
     assert "Use smaller" in capsys.readouterr().err
+
+
+def test_the_clock_waits_for_every_copy_and_few_are_queued_at_once(gpu):
+    course = bench._Course(vpp.get_device("cuda"), 0, seconds=0)
+    with gpu.record() as log:
+        course.bare_speed(up=True, down=True)
+    assert not unseen(log)
+    assert log.counts["eventSynchronize"] == 2 * (bench._DEPTH + 2)

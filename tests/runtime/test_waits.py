@@ -182,5 +182,6 @@ def test_jobs_follow_what_their_caller_has_queued(acc, values, form):
 
 def test_a_resident_buffer_follows_the_copy_that_fills_its_source(values):
     with Caller("emu") as acc:
-        source = acc.device.upload(values, stream=acc.device.create_stream())
-        assert np.array_equal(acc.resident_buf(source).host, values)
+        for batch in values.reshape(20, -1):  # emu runs some copies early
+            source = acc.device.upload(batch, stream=acc.device.create_stream())
+            assert np.array_equal(acc.resident_buf(source).host, batch)
