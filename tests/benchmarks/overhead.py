@@ -1,7 +1,6 @@
 """What the runtime itself costs, and how well it overlaps stages."""
 
 import queue
-import statistics
 import sys
 import threading
 import time
@@ -139,11 +138,13 @@ def overlap(bench):
     yield Figure("three stages of 5 ms against one", ratio, at_most=1.05)
 
 
-TIME_IMPORT = """
-import time, numpy
-start = time.perf_counter()
+TIME_IMPORTS = """
+from time import perf_counter
+start = perf_counter()
+import numpy
+middle = perf_counter()
 import vppacc
-print(time.perf_counter() - start)
+print(middle - start, perf_counter() - middle)
 """
 
 
@@ -151,9 +152,10 @@ print(time.perf_counter() - start)
 def start_up(bench):
     # An installed package has its bytecode; a checkout must be allowed to cache it.
     options = {"stand_in": False, "env": {"PYTHONDONTWRITEBYTECODE": ""}}
-    runs = (run_python("-c", TIME_IMPORT, **options) for _ in range(bench.size(21, toy=1)))
-    seconds = statistics.median(float(done.stdout) for done in runs)
-    yield Figure("what import vppacc adds to NumPy's", seconds * 1e3, "ms", at_most=30)
+    runs = (run_python("-c", TIME_IMPORTS, **options) for _ in range(bench.size(21, toy=1)))
+    numpy, ours = np.median([[*map(float, done.stdout.split())] for done in runs], axis=0) * 1e3
+    detail = f"{ours / numpy:.2f}x NumPy's own {numpy:.0f} ms"
+    yield Figure("what import vppacc adds to NumPy's", ours, "ms", at_most=30, detail=detail)
 
 
 COUNT_CALLS = """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import os
 import random
 import threading
@@ -132,7 +131,7 @@ class EmuBackend(CpuBackend):
         self._default_stream = self.create_stream()
 
     def properties(self) -> Properties:
-        return dataclasses.replace(super().properties(), model="software emulation")
+        return super().properties()._replace(model="software emulation")
 
     def create_stream(self) -> Stream:
         stream = _EmuStream(self)

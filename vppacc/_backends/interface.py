@@ -7,9 +7,8 @@ import enum
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -33,8 +32,7 @@ class Space(enum.Enum):
     SHARED = "shared"  # device memory that other processes can open, where not all of it is such
 
 
-@dataclass(frozen=True)
-class Properties:
+class Properties(NamedTuple):
     """What does not change about a device."""
 
     model: str

@@ -6,66 +6,67 @@ import functools
 import mmap
 import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
 
+_ROOT = "/"
+_PHYSICAL = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
-class _Version(NamedTuple):
-    """Where one version of control groups keeps its memory figures."""
-
-    mount: str
-    limit: str
-    usage: str
-    reclaimable: tuple[str, ...]
-
-
-class _Group(NamedTuple):
-    folder: Path
-    version: _Version
-    limit: int
-
-    def headroom(self) -> int:
-        usage = int((self.folder / self.version.usage).read_text())
-        return self.limit - usage + _sum(self.folder / "memory.stat", self.version.reclaimable)
-
-
-_ROOT = Path("/")
-_V1 = _Version(
+# For each version of control groups: its mount, and the names of its limit, its usage and what
+# of that can be reclaimed.
+_V1 = (
     "sys/fs/cgroup/memory",
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
     ("total_inactive_file", "total_active_file"),
 )
-_V2 = _Version("sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file"))
-_PHYSICAL = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file"))
 
 
-def _sum(table: Path, names: tuple[str, ...]) -> int:
-    rows = (line.split() for line in table.read_text().splitlines())
+def _read(path: str) -> str:
+    with open(os.path.join(_ROOT, path)) as file:  # pathlib would slow every start-up
+        return file.read()
+
+
+def _sum(table: str, names: tuple[str, ...]) -> int:
+    rows = (line.split() for line in _read(table).splitlines())
     return sum(int(row[1]) for row in rows if row[0] in names)
 
 
-def _enclosing_folders() -> Iterator[tuple[Path, _Version]]:
-    membership = _ROOT / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            version = _V1 if controllers else _V2
-            group = Path(name.lstrip("/"))
-            # A container may be told its full name, yet have its own group mounted as the root.
-            for enclosing in (group, *group.parents):
-                yield _ROOT / version.mount / enclosing, version
+class _Group:
+    def __init__(self, folder: str, limit: int, usage: str, reclaimable: tuple[str, ...]) -> None:
+        self.limit = limit
+        self._usage = f"{folder}/{usage}"
+        self._stat = f"{folder}/memory.stat"
+        self._reclaimable = reclaimable
+
+    def headroom(self) -> int:
+        return self.limit - int(_read(self._usage)) + _sum(self._stat, self._reclaimable)
+
+
+def _read_if_allowed(path: str) -> str:
+    try:
+        return _read(path).strip()
+    except OSError:
+        return ""
+
+
+def _groups_around(membership: str) -> Iterator[_Group]:
+    _, controllers, name = membership.split(":", 2)
+    if controllers and "memory" not in controllers.split(","):
+        return
+    mount, limit_file, usage, reclaimable = _V1 if controllers else _V2
+    # A container may be told its full name, yet have its own group mounted as the root.
+    parts = name.rstrip("/").split("/")
+    for depth in range(len(parts), 0, -1):
+        folder = mount + "/".join(parts[:depth])
+        limit = _read_if_allowed(f"{folder}/{limit_file}")
+        if limit.isdigit() and int(limit) < _PHYSICAL:
+            yield _Group(folder, int(limit), usage, reclaimable)
 
 
 @functools.cache
 def _limiting_groups() -> list[_Group]:
-    groups = []
-    for folder, version in _enclosing_folders():
-        if os.access(folder / version.limit, os.R_OK):
-            limit = (folder / version.limit).read_text().strip()
-            if limit.isdigit() and int(limit) < _PHYSICAL:
-                groups.append(_Group(folder, version, int(limit)))
-    return groups
+    memberships = _read_if_allowed("proc/self/cgroup").splitlines()
+    return [group for line in memberships for group in _groups_around(line)]
 
 
 def total_memory() -> int:
@@ -75,5 +76,5 @@ def total_memory() -> int:
 
 def spare_memory() -> int:
     """How many more bytes this process can touch before it is killed."""
-    machine = _sum(_ROOT / "proc/meminfo", ("MemAvailable:", "SwapFree:")) << 10
+    machine = _sum("proc/meminfo", ("MemAvailable:", "SwapFree:")) << 10
     return min([machine, *(group.headroom() for group in _limiting_groups())])

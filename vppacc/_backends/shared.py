@@ -11,7 +11,6 @@ import ctypes
 import mmap
 import os
 import struct
-from dataclasses import dataclass
 
 from vppacc._backends.host import alignment_for, libc
 from vppacc._errors import OutOfMemory
@@ -57,13 +56,12 @@ class Mapping:
             self._unmap(self._start, self._size)
 
 
-@dataclass
 class _Segment:
-    mapping: Mapping
-    offset: int
-    size: int
-    used: int = 0
-    blocks: int = 0
+    def __init__(self, mapping: Mapping, offset: int, size: int) -> None:
+        self.mapping = mapping
+        self.offset = offset
+        self.size = size
+        self.used = self.blocks = 0
 
 
 class Arena:

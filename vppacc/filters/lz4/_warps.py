@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from importlib import resources
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +20,8 @@ _CAUSES = {-1: BAD_DATA, -2: BAD_CHECKSUM}  # the error codes of decompress.cu
 
 @functools.cache
 def _kernel(stem: str) -> vpp.Kernel:
+    from importlib import resources  # slow, and the `cpu` device never comes here
+
     folder = resources.files(__package__)
     source = "".join(folder.joinpath(name).read_text() for name in ("common.cuh", f"{stem}.cu"))
     return vpp.Kernel(source, f"lz4_{stem}")
