@@ -20,7 +20,7 @@ from tests.support import child_env
 from vppacc.filters.file_filter import FileFilter, _compaction, filter_array, filter_files
 
 GIB = 1 << 30
-BATCH = 4 << 20
+BATCH = 8 << 20
 COMMAND = [sys.executable, "-m", "vppacc", "filter", "-q"]
 NUMPY_LOOP = """
 import sys, numpy as np
@@ -66,7 +66,7 @@ def race_to_file(bench, **contenders):
     """Time functions that each write the new file that they are given."""
     target = bench.folder / "target"
     timed = {name: partial(write, target) for name, write in contenders.items()}
-    return bench.race(before=partial(target.unlink, missing_ok=True), **timed)
+    return bench.race(11, before=partial(target.unlink, missing_ok=True), **timed)
 
 
 @benchmark

@@ -77,7 +77,7 @@ def lz4_commands(bench):
 
     def race(command, flag, source):
         return bench.race(
-            rounds=3,
+            rounds=7,
             before=remover(output),
             ours=lambda: subprocess.run(
                 [*VPPACC, command, "-q", source, "-o", output], check=True, **ON_CPU

@@ -65,7 +65,9 @@ def empty_iteration(bench):
     count = bench.size(20_000, toy=50)
     with Idle("cpu", depth=DEPTH) as acc:
         seconds = bench.race(
-            ours=lambda: run_empty_iterations(acc, count), peer=lambda: pass_through_queues(count)
+            11,
+            ours=lambda: run_empty_iterations(acc, count),
+            peer=lambda: pass_through_queues(count),
         )
     yield cost_figure("cost against four queue.Queue hand-offs", seconds, count)
 
@@ -92,6 +94,7 @@ def small_map(bench):
     items = [np.arange(16, dtype=np.int32)] * bench.size(20_000, toy=50)
     with Increment("cpu", ncu=2, depth=DEPTH) as acc, ThreadPoolExecutor(2) as pool:
         seconds = bench.race(
+            11,
             ours=lambda: deque(acc.map(items), maxlen=0),
             peer=lambda: deque(windowed_map(pool, increment, items), maxlen=0),
         )

@@ -18,8 +18,9 @@ from vppacc.filters.file_filter._batches import Batcher
 from vppacc.filters.file_filter._compaction import compact
 from vppacc.filters.file_filter._rule import Rule, rule_for
 
-# A GPU's link wants long copies; a core wants its batches in the cache.
-_BATCH_SIZES = {"cuda": 16 << 20, "cpu": 4 << 20, "emu": 1 << 20}
+# A GPU's link wants long copies. On a CPU, smaller batches cost more in thread hops than they
+# save in cache misses, and larger ones take longer to allocate.
+_BATCH_SIZES = {"cuda": 16 << 20, "cpu": 8 << 20, "emu": 1 << 20}
 
 
 @dataclass(frozen=True)
