@@ -23,7 +23,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_a_pages_snippets_run_as_one_program(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(snippets(page)))
     done = run_python("page.py", device="cpu", stand_in=False, cwd=tmp_path, check=False)

@@ -1,67 +1,25 @@
-"""Stream more data through a GPU than fits in it, with no stream or event code."""
+"""Stream more data through a GPU than fits in it, with no stream or event code.
 
-from vppacc._backends.interface import Event, Stream
-from vppacc._errors import CompileError, DeviceError, Error, OutOfMemory, UsageError
-from vppacc._kernel import Kernel
-from vppacc._memory.buffers import DeviceBuffer, PinnedBuffer
-from vppacc._memory.cache import MemoryStats
-from vppacc._memory.checking import leak_check
-from vppacc._memory.device import Device
-from vppacc._memory.files import BufferReader, BufferWriter
-from vppacc._memory.handle import IpcHandle
-from vppacc._memory.leaks import LeakError
-from vppacc._memory.ledger import IpcError
-from vppacc._memory.registry import devices, get_device
-from vppacc._runtime.accelerator import VPP_ACC
-from vppacc._runtime.buffer import Buffer
-from vppacc._runtime.futures import Future
-from vppacc._runtime.pools import BufferPool, Direction, FileMode
-from vppacc._runtime.stats import StageStats, Stats
-from vppacc._trace.drawing import draw_trace
-from vppacc._trace.recording import trace
+The names are those of `_api`. All are loaded at the first use of one, so that the command can
+set NumPy up before importing it.
+"""
 
-input = Direction.input
-output = Direction.output
-bidirectional = Direction.bidirectional
-remote = Direction.remote
-h2c = FileMode.h2c
-p2p = FileMode.p2p
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "VPP_ACC",
-    "Buffer",
-    "BufferPool",
-    "BufferReader",
-    "BufferWriter",
-    "CompileError",
-    "Device",
-    "DeviceBuffer",
-    "DeviceError",
-    "Direction",
-    "Error",
-    "Event",
-    "FileMode",
-    "Future",
-    "IpcError",
-    "IpcHandle",
-    "Kernel",
-    "LeakError",
-    "MemoryStats",
-    "OutOfMemory",
-    "PinnedBuffer",
-    "StageStats",
-    "Stats",
-    "Stream",
-    "UsageError",
-    "bidirectional",
-    "devices",
-    "draw_trace",
-    "get_device",
-    "h2c",
-    "input",
-    "leak_check",
-    "output",
-    "p2p",
-    "remote",
-    "trace",
-]
+from vppacc._trace.recording import trace as trace  # claims VPPACC_TRACE before any child can
+
+if TYPE_CHECKING:
+    from vppacc._api import *  # noqa: F403
+    from vppacc._api import input as input
+else:
+
+    def __getattr__(name):
+        api = importlib.import_module("vppacc._api")
+        globals().update({each: getattr(api, each) for each in [*api.__all__, "__all__", "input"]})
+        if name not in globals():
+            raise AttributeError(f"module 'vppacc' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return [*__getattr__("__all__"), "input"]

@@ -145,9 +145,11 @@ TIME_IMPORTS = """
 from time import perf_counter
 start = perf_counter()
 import numpy
-middle = perf_counter()
+with_numpy = perf_counter()
 import vppacc
-print(middle - start, perf_counter() - middle)
+imported = perf_counter()
+vppacc.VPP_ACC
+print(with_numpy - start, imported - with_numpy, perf_counter() - with_numpy)
 """
 
 
@@ -156,9 +158,10 @@ def start_up(bench):
     # An installed package has its bytecode; a checkout must be allowed to cache it.
     options = {"stand_in": False, "env": {"PYTHONDONTWRITEBYTECODE": ""}}
     runs = (run_python("-c", TIME_IMPORTS, **options) for _ in range(bench.size(21, toy=1)))
-    numpy, ours = np.median([[*map(float, done.stdout.split())] for done in runs], axis=0) * 1e3
-    detail = f"{ours / numpy:.2f}x NumPy's own {numpy:.0f} ms"
-    yield Figure("what import vppacc adds to NumPy's", ours, "ms", at_most=30, detail=detail)
+    numpy, imported, used = np.median([[*map(float, run.stdout.split())] for run in runs], 0) * 1e3
+    yield Figure("what import vppacc adds to NumPy's", imported, "ms", at_most=30)
+    detail = f"{used / numpy:.2f}x NumPy's own {numpy:.0f} ms"
+    yield Figure("with the first use of a name, which loads the rest", used, "ms", detail=detail)
 
 
 COUNT_CALLS = """

@@ -69,7 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     command = argv[0] if argv and argv[0] in _COMMANDS else _choose_command(argv)
     module_name, summary = _COMMANDS[command]
-    module = importlib.import_module(f"{__name__}.{module_name}")
+    with _starting_quickly():
+        module = importlib.import_module(f"{__name__}.{module_name}")
     parser = Parser(prog=f"vppacc {command}", description=f"{summary[0].upper()}{summary[1:]}.")
     parser.set_defaults(command=command)
     module.add_arguments(parser, command)
@@ -83,12 +84,26 @@ def _choose_command(argv: Sequence[str]) -> str:
     """The slow way, which gives the help, the version or a complaint."""
     from importlib.metadata import version  # takes longer than a small job
 
-    parser = Parser(prog="vppacc", description=vpp.__doc__)
+    parser = Parser(prog="vppacc", description=str(vpp.__doc__).partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"vppacc {version('vppacc')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     return str(parser.parse_args(argv[:1]).command)
+
+
+@contextlib.contextmanager
+def _starting_quickly() -> Iterator[None]:
+    """Around the imports of a process that is the command's own."""
+    if "numpy" in sys.modules:
+        yield
+        return
+    # No command does linear algebra, yet OpenBLAS would start a spinning thread on every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 @contextlib.contextmanager

@@ -17,8 +17,9 @@ from vppacc.filters.lz4._format import FrameError
 
 Progress = Callable[[int], object]
 
-# A GPU wants a thousand blocks at once; a core wants its batch in its cache.
-_BATCH_SIZES = {"cuda": 64 << 20, "cpu": 4 << 20, "emu": 1 << 20}
+# A GPU wants a thousand blocks at once. A CPU wants few thread hops.
+_BATCH_SIZES = {"cuda": 64 << 20, "cpu": 8 << 20, "emu": 1 << 20}
+_MANY_CORES = 8  # with smaller batches, the memory limit still has room to keep them all busy
 # Or memory would grow with the number of cores and with the size of a file's blocks.
 _CPU_MEMORY_LIMIT = 256 << 20
 
@@ -43,6 +44,11 @@ class Batch:
     blocks: Blocks | None = None
 
 
+def _default_batch_size(device: vpp.Device) -> int:
+    crowded = device.kind == "cpu" and device.processors >= _MANY_CORES
+    return _BATCH_SIZES[device.kind] // (2 if crowded else 1)
+
+
 def _is_cpu(spec: Any) -> bool:
     is_one_device = isinstance(spec, vpp.Device) or spec in (None, "auto", "cpu")
     return is_one_device and vpp.get_device(spec).kind == "cpu"
@@ -57,7 +63,7 @@ class Converter(vpp.VPP_ACC, ABC):
         if batch_size is None and _is_cpu(device):
             options.setdefault("memory_limit", _CPU_MEMORY_LIMIT)
         super().__init__(device, **options)
-        self._batch_size = batch_size or max(_BATCH_SIZES[each.kind] for each in self.devices)
+        self._batch_size = batch_size or max(map(_default_batch_size, self.devices))
 
     def convert(
         self,

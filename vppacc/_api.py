@@ -1,0 +1,66 @@
+"""The public names of `vppacc`."""
+
+from vppacc._backends.interface import Event, Stream
+from vppacc._errors import CompileError, DeviceError, Error, OutOfMemory, UsageError
+from vppacc._kernel import Kernel
+from vppacc._memory.buffers import DeviceBuffer, PinnedBuffer
+from vppacc._memory.cache import MemoryStats
+from vppacc._memory.checking import leak_check
+from vppacc._memory.device import Device
+from vppacc._memory.files import BufferReader, BufferWriter
+from vppacc._memory.handle import IpcHandle
+from vppacc._memory.leaks import LeakError
+from vppacc._memory.ledger import IpcError
+from vppacc._memory.registry import devices, get_device
+from vppacc._runtime.accelerator import VPP_ACC
+from vppacc._runtime.buffer import Buffer
+from vppacc._runtime.futures import Future
+from vppacc._runtime.pools import BufferPool, Direction, FileMode
+from vppacc._runtime.stats import StageStats, Stats
+from vppacc._trace.drawing import draw_trace
+from vppacc._trace.recording import trace
+
+input = Direction.input  # not in __all__, or `import *` would hide the built-in
+output = Direction.output
+bidirectional = Direction.bidirectional
+remote = Direction.remote
+h2c = FileMode.h2c
+p2p = FileMode.p2p
+
+__all__ = [
+    "VPP_ACC",
+    "Buffer",
+    "BufferPool",
+    "BufferReader",
+    "BufferWriter",
+    "CompileError",
+    "Device",
+    "DeviceBuffer",
+    "DeviceError",
+    "Direction",
+    "Error",
+    "Event",
+    "FileMode",
+    "Future",
+    "IpcError",
+    "IpcHandle",
+    "Kernel",
+    "LeakError",
+    "MemoryStats",
+    "OutOfMemory",
+    "PinnedBuffer",
+    "StageStats",
+    "Stats",
+    "Stream",
+    "UsageError",
+    "bidirectional",
+    "devices",
+    "draw_trace",
+    "get_device",
+    "h2c",
+    "leak_check",
+    "output",
+    "p2p",
+    "remote",
+    "trace",
+]
