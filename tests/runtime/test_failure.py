@@ -220,12 +220,13 @@ def test_a_full_card_refuses_only_what_can_never_fit(gpu):
     with Caller("cuda", depth=8) as acc:
         acc.device._device_cache.trim()
         gpu.limit_memory(3 << 20)
+        too_much = gpu.memory_used() + (4 << 20)  # even if what earlier tests left is freed
         pool = acc.create_bufpool(vpp.remote)
         acc.send_each(range(12), lambda _: acc.compute(acc.alloc_buf(pool, 1 << 20)))
         acc.receive_all(lambda: received.append(time.sleep(0.005)))
         acc.join()
         assert len(received) == 12
-        acc.send_each([0], lambda _: acc.compute(acc.alloc_buf(pool, 4 << 20)))
+        acc.send_each([0], lambda _: acc.compute(acc.alloc_buf(pool, too_much)))
         acc.receive_all()
         with pytest.raises(vpp.OutOfMemory):
             acc.join()

@@ -27,4 +27,5 @@ def test_nothing_stalls_the_card(gpu, paths, tmp_path):
         with gpu.record() as log:
             acc.filter(paths, tmp_path / "out")
         assert len(log.kernels) == acc.stats().jobs > 3
-    assert not log.stalls
+    [start] = log.stalls
+    assert start.kind == "record"  # which orders the run after its caller's stream
