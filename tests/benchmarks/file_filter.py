@@ -66,7 +66,7 @@ def race_to_file(bench, **contenders):
     """Time functions that each write the new file that they are given."""
     target = bench.folder / "target"
     timed = {name: partial(write, target) for name, write in contenders.items()}
-    return bench.race(11, before=partial(target.unlink, missing_ok=True), **timed)
+    return bench.race(11, before=partial(bench.clear_for_output, target), **timed)
 
 
 @benchmark

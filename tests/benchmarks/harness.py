@@ -19,6 +19,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 _registered = {}
 
 
@@ -89,6 +91,14 @@ class Bench:
                 contender()
                 times[name].append(time.perf_counter() - start)
         return {name: statistics.median(taken[1:] or taken) for name, taken in times.items()}
+
+    def clear_for_output(self, path):
+        """Give the next contender the same start as the last, for a new file of up to 1 GiB."""
+        path.unlink(missing_ok=True)
+        if not self.toy:
+            os.sync()  # or it would pay for writing back what the other left
+            # A hypervisor may take free pages away, and is slow to give them back.
+            np.ones(3 << 29, np.uint8)
 
     def data(self):
         if "VPPACC_TEST_DATA" not in os.environ:

@@ -3,7 +3,6 @@
 import filecmp
 import importlib.util
 import io
-import os
 import re
 import shutil
 import subprocess
@@ -48,15 +47,6 @@ def threaded_tool():
     raise Unavailable("needs lz4 1.10 or newer on the PATH (conda-forge's lz4-c)")
 
 
-def remover(*paths):
-    def remove():
-        for path in paths:
-            path.unlink(missing_ok=True)
-        os.sync()  # or one contender would pay for writing back what the other left
-
-    return remove
-
-
 def speed_figure(what, seconds, nbytes, at_least=None):
     ours, peer = (nbytes / seconds[name] / 1e9 for name in ("ours", "peer"))
     detail = f"{ours:.2f} against {peer:.2f} GB/s"
@@ -78,7 +68,7 @@ def lz4_commands(bench):
     def race(command, flag, source):
         return bench.race(
             rounds=7,
-            before=remover(output),
+            before=partial(bench.clear_for_output, output),
             ours=lambda: subprocess.run(
                 [*VPPACC, command, "-q", source, "-o", output], check=True, **ON_CPU
             ),
@@ -173,7 +163,9 @@ def lz4_files_on_gpu(bench):
             contenders = {"ours": partial(gpu.convert, source, output)}
             if has_peer:
                 contenders["peer"] = partial(cpu.convert, source, output)
-            seconds = bench.race(rounds=2, before=remover(output), **contenders)
+            seconds = bench.race(
+                rounds=2, before=partial(bench.clear_for_output, output), **contenders
+            )
         yield Figure(f"{name} a file", size / seconds["ours"] / 1e9, "GB/s")
         if has_peer:
             yield speed_figure(f"{name} a file against the cpu device", seconds, size)
