@@ -151,3 +151,15 @@ def test_capacity_is_no_limit(acc):
         acc.compute(nothing, buffer)
 
     assert np.array_equal(run_once(acc, send, lambda: acc.get_buf(pool)), numbers(5000))
+
+
+@pytest.mark.parametrize(("limit", "blamed"), [(100, True), (900, False)])
+def test_the_memory_limit_is_blamed_only_if_the_sender_waited_for_it(limit, blamed):
+    with Caller(depth=8, memory_limit=limit) as acc:
+        pool = acc.create_bufpool(vpp.input)
+        run(
+            acc,
+            range(9),
+            lambda _: acc.compute(lambda _: time.sleep(GLANCE_S), acc.alloc_buf(pool, 100)),
+        )
+        assert acc._VPP_ACC__core.recorder.waited_for_memory == blamed

@@ -54,9 +54,7 @@ def test_no_span_is_lost_between_threads_and_few_are_kept():
 
 
 def test_the_table():
-    recorder = Recorder(
-        Pipeline(SUBJECT, links=2, units=4, depth=12, memory_limit=None, cores=None)
-    )
+    recorder = Recorder(Pipeline(SUBJECT, links=2, units=4, depth=12, cores=None))
     recorder.start, recorder.end, recorder.iterations = 1.0, 3.0, 10
     for _ in range(2):
         recorder.read.add(1.0, 2.9, 0, 950_000_000)

@@ -21,17 +21,18 @@ def advice(
     routes=(),
     units=2,
     depth=8,
-    memory_limit=None,
+    waited_for_memory=False,
     cores=None,
 ):
     """For a run of one second, in which stages have the utilizations in `busy`."""
-    pipeline = Pipeline(Subject("", {}), 1, units, depth, memory_limit, cores)
+    pipeline = Pipeline(Subject("", {}), 1, units, depth, cores)
     stages = {}
     for stage in STAGES:
         share = busy.get(stage, 0.01)
         stages[stage] = StageStats(share * pipeline.width(stage), iterations * span_bytes, share, 0)
     stats = Stats(1.0, iterations, iterations, allocations, 32 * MIB, stages, dict(routes))
-    return advise(stats, dict.fromkeys(STAGES, Effort(iterations, computing)), pipeline)
+    efforts = dict.fromkeys(STAGES, Effort(iterations, computing))
+    return advise(stats, efforts, pipeline, waited_for_memory)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +45,8 @@ def advice(
         ({"kernel": 0.5}, {"iterations": 1}, "So few iterations"),
         ({"read": 0.4, "kernel": 0.25}, {"depth": 1}, "raise depth"),
         ({"kernel": 0.5}, {"depth": 2, "units": 4, "cores": 8}, "raise depth"),
-        ({"read": 0.5, "kernel": 0.3}, {"memory_limit": 40 * MIB}, "raise memory_limit"),
-        ({"read": 0.3}, {"memory_limit": 1000 * MIB}, "waits for its caller"),
+        ({"read": 0.5, "kernel": 0.3}, {"waited_for_memory": True}, "raise memory_limit"),
+        ({"read": 0.3}, {}, "waits for its caller"),
         ({"kernel": 0.95}, {"cores": 8, "computing": 1.0}, "cores to spare: raise ncu"),
         ({"kernel": 0.95}, {"cores": 2, "computing": 0.01}, "cores to spare: raise ncu"),
         ({"kernel": 0.95}, {"cores": 2, "computing": 0.95}, "keeps the cores busy"),

@@ -31,7 +31,9 @@ class Effort(NamedTuple):
     """The share of its busy time that its threads spent on a core, if that was sampled."""
 
 
-def advise(stats: Stats, efforts: Mapping[str, Effort], pipeline: Pipeline) -> str:
+def advise(
+    stats: Stats, efforts: Mapping[str, Effort], pipeline: Pipeline, waited_for_memory: bool
+) -> str:
     slowest = stats.bottleneck
     if slowest is None or not stats.jobs:
         return ""
@@ -42,7 +44,7 @@ def advise(stats: Stats, efforts: Mapping[str, Effort], pipeline: Pipeline) -> s
         return "So few iterations can hardly overlap: if there is more to do, send more of them."
     if (period := stats.seconds / stats.iterations) < _SHORT_ITERATION_S:
         return f"An iteration takes {period * 1e6:.0f} us, so overheads count: use larger batches."
-    if limit := _about_limits(stats, slowest, pipeline):
+    if limit := _about_limits(stats, slowest, pipeline.depth, waited_for_memory):
         return limit
     if utilization < _BUSY:
         return "No stage is full: the run waits for its caller, or for the accelerator it follows."
@@ -57,13 +59,13 @@ def advise(stats: Stats, efforts: Mapping[str, Effort], pipeline: Pipeline) -> s
     return _about_link(slowest, stats.stages[slowest].bytes / effort.spans)
 
 
-def _about_limits(stats: Stats, slowest: str, pipeline: Pipeline) -> str | None:
+def _about_limits(stats: Stats, slowest: str, depth: int, waited_for_memory: bool) -> str | None:
     """Whether the slowest stage is kept waiting because too few iterations may be alive."""
     if stats.stages[slowest].utilization >= _FULL:
         return None
-    if stats.overlap >= _MOSTLY * pipeline.depth:
-        return f"No stage is full, but the {pipeline.depth} places mostly are: raise depth."
-    if pipeline.memory_limit and stats.peak_bytes > _MOSTLY * pipeline.memory_limit:
+    if stats.overlap >= _MOSTLY * depth:
+        return f"No stage is full, but the {depth} places mostly are: raise depth."
+    if waited_for_memory:
         return "No stage is full, but the memory is: raise memory_limit, or use smaller batches."
     return None
 

@@ -283,6 +283,7 @@ class Calls:
                 held = lane.taken - lane.returned + lane.resident + call.nbytes
                 if core.memory_limit is not None and held > core.memory_limit:
                     if placed:
+                        call.recorder.waited_for_memory = True
                         break
                     call.refusal = core.over_limit(lane, call.nbytes, 0)
                     call.ready, call.nbytes = True, 0

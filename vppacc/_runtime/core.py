@@ -61,7 +61,7 @@ class Core:
         units = sum(len(lane.units) for lane in self.lanes)
         self.depth = depth or 2 * units + _OTHER_STAGES
         self.memory_limit = memory_limit
-        self.pipeline = describe(name, self.lanes, self.depth, memory_limit)
+        self.pipeline = describe(name, self.lanes, self.depth)
         self.recorder = Recorder(self.pipeline)
         self.recorder.end = self.recorder.start
         self.run: Run | None = None

@@ -130,6 +130,7 @@ class Recorder:
         self.send, self.read, self.upload, self.kernel = self._meters[:4]
         self.sync, self.download, self.write, self.receive = self._meters[4:]
         self.iterations = self.system_allocations = self.peak_bytes = 0
+        self.waited_for_memory = False
         self.start = perf_counter()
         self.end: float | None = None
         self._routes: Counter[str] = Counter()
@@ -157,4 +158,5 @@ class Recorder:
             stages=stages,
             routes=routes,
         )
-        return dataclasses.replace(stats, advice=advise(stats, efforts, self._pipeline))
+        advice = advise(stats, efforts, self._pipeline, self.waited_for_memory)
+        return dataclasses.replace(stats, advice=advice)

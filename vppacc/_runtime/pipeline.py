@@ -17,7 +17,6 @@ class Pipeline(NamedTuple):
     links: int
     units: int
     depth: int
-    memory_limit: int | None
     cores: int | None
     """How many the kernels share, if they run on the host."""
 
@@ -30,7 +29,7 @@ class Pipeline(NamedTuple):
         self.subject.note_memory(lane.device.name, lane.charged)
 
 
-def describe(name: str, lanes: Sequence[Lane], depth: int, memory_limit: int | None) -> Pipeline:
+def describe(name: str, lanes: Sequence[Lane], depth: int) -> Pipeline:
     """Introduce a new accelerator. The first one starts the trace that `VPPACC_TRACE` asks for."""
     follow_environment()
     devices = [lane.device for lane in lanes]
@@ -46,6 +45,5 @@ def describe(name: str, lanes: Sequence[Lane], depth: int, memory_limit: int | N
         links=len(lanes),
         units=sum(len(lane.units) for lane in lanes),
         depth=depth,
-        memory_limit=memory_limit,
         cores=devices[0].processors if on_host else None,
     )

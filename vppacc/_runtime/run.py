@@ -148,6 +148,7 @@ class Run:
                 if not core.fits(lane.resident + own + nbytes) or len(self.live) <= 1:
                     raise core.over_limit(lane, nbytes, own)
                 retired = self.retired
+            self.recorder.waited_for_memory = True
             self.wait_for_retirement(iteration, retired)
 
     def wait_for_retirement(self, iteration: Iteration, retired: int) -> bool:
