@@ -1,54 +1,38 @@
 """What a trace costs: on the file filter, and on iterations that do nothing."""
 
-import numpy as np
+from functools import partial
 
 import vppacc as vpp
+from tests.benchmarks.file_filter import digits_file
 from tests.benchmarks.harness import Figure, benchmark
+from tests.benchmarks.overhead import DEPTH, Idle, run_empty_iterations
 from vppacc.filters.file_filter import FileFilter
 
 
-class Idle(vpp.VPP_ACC):
-    def kernel(self, src, dst):
-        pass
-
-
-def race_traced(bench, work, rounds):
-    def remove_outputs():
-        for path in bench.folder.glob("out.*"):
-            path.unlink()
-
+def race_traced(bench, work, rounds, before=None):
     def traced():
-        with vpp.trace(bench.folder / "out.json"):
+        with vpp.trace(bench.folder / "trace.json"):
             work()
 
-    return bench.race(rounds=rounds, before=remove_outputs, plain=work, traced=traced)
+    return bench.race(rounds, before, plain=work, traced=traced)
 
 
 @benchmark
 def traced_filter(bench):
-    source, target = bench.folder / "in.bin", bench.folder / "out.bin"
-    count = bench.size(64 << 20, toy=1 << 10)
-    np.random.default_rng(0).integers(2, size=count, dtype=np.int32).tofile(source)
+    """The job of `filter_command`, without the start-up that would dilute the cost."""
+    source, target = digits_file(bench), bench.folder / "target"
     with FileFilter("cpu") as acc:
-        seconds = race_traced(bench, lambda: acc.filter(source, target), rounds=61)
+        work, clear = partial(acc.filter, source, target), partial(bench.clear_for_output, target)
+        seconds = race_traced(bench, work, 21, clear)
     added = 100 * (seconds["traced"] / seconds["plain"] - 1)
-    detail = f"{count * 4 / seconds['plain'] / 1e9:.2f} GB/s untraced"
+    detail = f"{seconds['plain']:.3f} s untraced"
     yield Figure("time that a trace adds", added, "%", at_most=5, detail=detail)
 
 
 @benchmark
 def traced_empty_iteration(bench):
     count = bench.size(10_000, toy=10)
-    with Idle("cpu", depth=8) as acc:
-        pools = [acc.create_bufpool(direction) for direction in (vpp.input, vpp.output)]
-
-        def work():
-            acc.send_each(
-                range(count), lambda _: acc.compute(*(acc.alloc_buf(p, 64) for p in pools))
-            )
-            acc.receive_all(lambda: None)
-            acc.join()
-
-        seconds = race_traced(bench, work, rounds=5)
+    with Idle("cpu", depth=DEPTH) as acc:
+        seconds = race_traced(bench, partial(run_empty_iterations, acc, count), 5)
     detail = f"{seconds['plain'] / count * 1e6:.0f} us untraced"
     yield Figure("time with a trace", seconds["traced"] / seconds["plain"], detail=detail)

@@ -76,16 +76,16 @@ class _Call(Job):
 
     def _stage(self, arg: Any) -> Any:
         calls = self._calls
-        if isinstance(arg, np.ndarray):
-            if type(arg) is not np.ndarray:
-                arg = plain_array(arg)
+        if type(arg) is np.ndarray:
             self.nbytes += (nbytes := arg.nbytes)
             if nbytes <= calls.copied_by_numpy and not arg.dtype.hasobject:
-                copy = np.array(arg, order="C")
+                copy = arg.copy()
                 set_writable(copy, False)
                 return copy
             self.ready = False
             return calls.stage(arg)
+        if isinstance(arg, np.ndarray):
+            return self._stage(plain_array(arg))
         if isinstance(arg, CONTAINERS):
             return map_leaves(self._stage, arg)
         if type(arg) is Buffer:
