@@ -133,12 +133,12 @@ def python(title, *args, env, folder=ROOT):
 def documented_arguments(example):
     """Those of the first command in its docstring. `make_inputs` has the files that they name."""
     usage = re.search(rf"^ +python examples/{example.name}(.*)", example.read_text(), re.MULTILINE)
-    return shlex.split(usage[1], comments=True) if usage else []
+    return [word.strip("[.]") for word in shlex.split(usage[1], comments=True)] if usage else []
 
 
 def make_inputs(report, folder, nbytes):
     folder.mkdir()
-    for name in ("INPUT", "FILE", "FILE..."):
+    for name in ("INPUT", "FILE"):
         np.random.default_rng(0).integers(10, size=nbytes // 4, dtype=np.int32).tofile(
             folder / name
         )

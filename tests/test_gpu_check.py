@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests import gpu_check
-from tests.support import REAL_GPU, run_python
+from tests.support import REAL_GPU, ROOT, run_python
 
 
 def test_the_limits_add_up_to_under_eight_minutes():
@@ -36,3 +36,10 @@ def test_a_report_has_each_commands_verdict_and_output_even_if_it_is_stopped():
         "== bad: FAILED, exit status 3\ntwo",
         "== slow: FAILED, stopped after 1 s\nthree",
     ]
+
+
+def test_each_example_is_given_files_that_the_check_makes():
+    examples = (ROOT / "examples").glob("*.py")
+    words = {word for example in examples for word in gpu_check.documented_arguments(example)}
+    inputs = {word for word in words if word[0].isupper() and not word.startswith("OUTPUT")}
+    assert inputs == {"FILE", "INPUT", "INPUT.lz4"}

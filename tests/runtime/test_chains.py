@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import vppacc as vpp
 from tests import faults
 from tests.faults import Planted
+from vppacc._runtime.run import Run
 
 SIZE = 50
 
@@ -220,3 +222,27 @@ def test_a_transferred_buffer_changes_for_its_new_owner_alone(device, direction,
     assert np.array_equal(before, np.full((9, size), 1))
     assert np.array_equal(after, np.full((9, size), 2))
     assert dummies == [size] * 9
+
+
+def test_a_stage_that_is_joined_while_it_passes_a_failure_on_still_passes_it_on(monkeypatch):
+    sweep, sent = Run._sweep, threading.Event()
+
+    def sweep_and_dawdle(run):
+        sweep(run)
+        if "unit" in threading.current_thread().name:
+            time.sleep(0.03)
+
+    def visit(*where):
+        if where == (2, "kernel", 3):
+            sent.set()
+            raise Planted
+        if where == (2, "receive", 0):
+            sent.wait()
+            time.sleep(0.2)
+
+    monkeypatch.setattr(Run, "_sweep", sweep_and_dawdle)
+    with Chain("cpu", itertools.count(), visit, depth=4) as chain:
+        for stage in (1, 0, 2):
+            with pytest.raises(Planted):
+                chain.stages[stage].join()
+    assert chain.results == expected(3)

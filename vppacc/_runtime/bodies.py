@@ -164,8 +164,8 @@ def receive_one(run: Run, body: Callable[[], object], in_order: bool) -> bool:
         return received or receive_one(run, body, in_order)  # earlier ones may still be to come
     # Once the run is joined, only the one that it feeds has its error.
     for holder in (run, sender.run) if sender else (run,):
-        if run.failure and holder.error is not None:
-            raise holder.error
+        if run.failure and (failure := holder.error) is not None:
+            raise failure
     if run.failure:
         raise UsageError(f"The run of {run.core.name} failed with {run.failure}; see its join.")
     return False

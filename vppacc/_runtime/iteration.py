@@ -86,8 +86,7 @@ class Iteration:
         if held > run.recorder.peak_bytes:
             run.recorder.peak_bytes = held
         if listeners:
-            with run.lock:
-                run.core.pipeline.note_memory(lane)
+            run.core.pipeline.subject.note_memory(lane.device.name, held)
 
     def discharge(self, nbytes: int) -> None:
         with self.run.lock:

@@ -174,8 +174,9 @@ class Run:
             self.cutoff = index
             add_note(error, note)
             self._note_stop(error)
+            producers = list(self.producers)
         self._sweep()
-        for producer in list(self.producers):
+        for producer in producers:
             producer.abort(error)
         for consumer in list(self.consumers):
             consumer.inherit(error)
@@ -186,16 +187,19 @@ class Run:
             if self.cutoff < 0 or self._ending:
                 return
             self.cutoff = -1
-            self._note_stop(error if self.error is None else self.error)
+            # Once it has been swept it may be joined, which clears its error and its producers.
+            cause = error if self.error is None else self.error
+            self._note_stop(cause)
             self.sending &= "send" in self.threads
+            producers = list(self.producers)
         self._sweep()
-        for producer in list(self.producers):
-            producer.abort(self.error)
+        for producer in producers:
+            producer.abort(cause)
         for consumer in list(self.consumers):
-            if self.error is None:
+            if cause is None:
                 consumer.abort()
             else:
-                consumer.inherit(self.error)
+                consumer.inherit(cause)
 
     def inherit(self, error: BaseException) -> None:
         """The run that feeds this one has failed. What it made before that still comes through."""
