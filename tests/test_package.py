@@ -1,5 +1,7 @@
 """The package's own namespace, which loads at its first use."""
 
+from unittest import mock
+
 import pytest
 
 import vppacc as vpp
@@ -35,3 +37,35 @@ main(["devices", "--device", "cpu"])
 print(os.environ["OPENBLAS_NUM_THREADS"], gc.isenabled())
 """
     assert printed(program)[-2:] == ["1", "True"]
+
+
+def test_a_patched_name_outlives_the_look_up_of_another():
+    with mock.patch("vppacc.get_device") as double:
+        assert not hasattr(vpp, "nothing")
+        assert vpp.get_device is double
+
+
+def test_a_programs_own_exit_handler_may_finish_its_work():
+    program = """
+import atexit, time, vppacc
+atexit.register(lambda: (acc.close(), print(all(call.result() is None for call in calls))))
+class Slow(vppacc.VPP_ACC):
+    kernel = staticmethod(time.sleep)
+acc = Slow(ncu=1)
+calls = [acc.submit(0.02) for _ in range(5)]
+"""
+    assert printed(program) == ["True"]
+
+
+def test_a_fork_in_the_middle_of_the_load_leaves_the_child_whole():
+    program = """
+import os, signal, sys, threading, time, vppacc
+threading.Thread(target=lambda: vppacc.Kernel).start()
+while "vppacc._api" not in sys.modules:
+    time.sleep(0.001)
+if not os.fork():
+    signal.alarm(20)
+    os._exit(0 if vppacc.Kernel else 1)
+print(os.wait()[1])
+"""
+    assert printed(program) == ["0"]

@@ -5,8 +5,11 @@ set NumPy up before importing it.
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING
 
+from vppacc import _exiting as _exiting
 from vppacc._trace.recording import trace as trace  # claims VPPACC_TRACE before any child can
 
 if TYPE_CHECKING:
@@ -14,12 +17,19 @@ if TYPE_CHECKING:
     from vppacc._api import input as input
 else:
 
-    def __getattr__(name):
+    def _load():
         api = importlib.import_module("vppacc._api")
-        globals().update({each: getattr(api, each) for each in [*api.__all__, "__all__", "input"]})
-        if name not in globals():
+        for name in (*api.__all__, "input", "__all__"):
+            globals().setdefault(name, getattr(api, name))
+        return globals()
+
+    def __getattr__(name):
+        if name not in _load():
             raise AttributeError(f"module 'vppacc' has no attribute {name!r}")
         return globals()[name]
 
     def __dir__():
-        return [*__getattr__("__all__"), "input"]
+        return list(_load())
+
+    # A child would wait for ever on a load that another thread had begun.
+    os.register_at_fork(before=lambda: "vppacc._api" in sys.modules and _load())

@@ -21,8 +21,9 @@ def queue_copy(target, source, stream):
 
 def test_elapsed_time_waits_for_the_events_of_two_streams(dev):
     source, targets = dev.allocate_pinned(64), [dev.allocate(64), dev.allocate(64)]
+    streams = dev.create_stream(), dev.create_stream()
     for _ in ROUNDS:
-        start, end = (queue_copy(target, source, dev.create_stream()) for target in targets)
+        start, end = map(queue_copy, targets, [source] * 2, streams)
         assert np.isfinite(end.elapsed_since(start))
 
 

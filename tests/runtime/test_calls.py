@@ -300,6 +300,7 @@ def test_big_endian_arrays_keep_their_values(device):
     with Apply(device) as acc:
         for argument in values, acc.resident_buf(values):
             assert np.array_equal(acc.submit(lambda x: x + 1, argument).result(), values + 1)
+        assert acc.submit(lambda x: x.dtype.isnative, values[:4]).result()
         with pytest.raises(TypeError, match="byte order"):
             acc.create_bufpool(vpp.input, dtype=values.dtype)
 

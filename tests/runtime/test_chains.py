@@ -11,6 +11,7 @@ import pytest
 import vppacc as vpp
 from tests import faults
 from tests.faults import Planted
+from tests.runtime.kit import Caller
 from vppacc._runtime.run import Run
 
 SIZE = 50
@@ -246,3 +247,21 @@ def test_a_stage_that_is_joined_while_it_passes_a_failure_on_still_passes_it_on(
             with pytest.raises(Planted):
                 chain.stages[stage].join()
     assert chain.results == expected(3)
+
+
+@pytest.mark.parametrize("direction", [vpp.input, vpp.bidirectional])
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_a_borrowed_array_is_its_callers_again_once_it_is_received(device, direction, step):
+    mine, jobs = np.ones(8, np.int32)[::step], []
+
+    def relay():
+        data = first.transfer_buf(pool)
+        mine[:] = 9
+        jobs.append(second.compute(np.copy, data))
+
+    with Caller(device) as first, Caller(device) as second:
+        pool = first.create_bufpool(direction, dtype=np.int32)
+        first.send_each([mine], lambda array: first.compute(len, first.user_buf(pool, array)))
+        second.send_while(lambda: first.receive_one_in_order(relay))
+        second.receive_all()
+    assert (set(jobs[0].result()), set(mine)) == ({1}, {9})

@@ -9,7 +9,7 @@ import pytest
 from tests import faults
 from tests.runtime.kit import Caller, copy, identity, pools
 
-RUNTIME = "vppacc/_runtime/"
+INTERRUPTED = ("vppacc/_runtime/", "vppacc/_backends/emu.py")
 
 
 class Interrupter:
@@ -19,8 +19,8 @@ class Interrupter:
         self.points = itertools.count(-nth)
 
     def __call__(self, frame, event, _):
-        is_point = event in ("call", "c_return") and RUNTIME in frame.f_code.co_filename
-        if is_point and not next(self.points):
+        is_ours = any(part in frame.f_code.co_filename for part in INTERRUPTED)
+        if is_ours and event in ("call", "c_return") and not next(self.points):
             raise KeyboardInterrupt
 
 
@@ -65,7 +65,7 @@ def test_an_interrupt_at_any_point_leaves_the_with_block(spec, prepare):
 def test_submit_works_on_after_an_interrupt_at_any_point(device):
     with Caller(device, ncu=1, depth=1, memory_limit=24) as acc:
         step = submitting(acc)
-        for nth in range(60):
+        for nth in range(150):
             sys.setprofile(Interrupter(nth))
             try:
                 step()

@@ -5,6 +5,7 @@ The tests use copies for kernels, so that there is nothing to compile.
 """
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -185,3 +186,25 @@ def test_a_resident_buffer_follows_the_copy_that_fills_its_source(values):
         for batch in values.reshape(20, -1):  # emu runs some copies early
             source = acc.device.upload(batch, stream=acc.device.create_stream())
             assert np.array_equal(acc.resident_buf(source).host, batch)
+
+
+@pytest.mark.parametrize("form", ["map read later", "another thread", "setup"])
+def test_the_callers_work_is_followed_from_wherever_it_asked(values, form):
+    class Reader(Caller):
+        def setup(self):
+            return table.copy() if form == "setup" else None
+
+    def fill_and_ask():
+        with cupy.cuda.Stream(non_blocking=True):
+            table[...] = filling
+            if form == "map read later":
+                return acc.map([table.copy])
+            return acc.states() if form == "setup" else [acc.submit(table.copy).result()]
+
+    table, filling = cupy.zeros_like(cupy.asarray(values)), cupy.asarray(values)
+    cupy.cuda.Device().synchronize()
+    with Reader("cuda", ncu=1) as acc, ThreadPoolExecutor(1) as other:
+        if form != "setup":
+            acc.submit(nothing).result()
+        [result] = other.submit(fill_and_ask).result()
+    assert np.array_equal(cupy.asnumpy(result), values)

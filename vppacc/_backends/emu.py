@@ -58,7 +58,8 @@ class _EmuEvent(Event):
         """Run the stream's work up to here."""
         with _lock:
             while self._passed_at is None:
-                self._stream._work.popleft()()
+                self._stream._work[0]()  # it stays queued meanwhile, so Ctrl-C cannot lose it
+                del self._stream._work[0]
 
     def _stamp(self) -> None:
         self._passed_at = time.perf_counter()
@@ -109,9 +110,10 @@ class _EmuStream(Stream):
         return event
 
     def wait(self, event: Event) -> None:
-        self._work.append(
-            event._reach if isinstance(event, _EmuEvent) else checked_event(event).synchronize
-        )
+        if isinstance(event, _EmuEvent):
+            self._work.append(event._reach)
+        else:
+            checked_event(event).synchronize()  # now: a failure in the queue would block it
 
     def __enter__(self) -> Self:
         self.synchronize()  # NumPy kernels run at once, so what they follow must have run

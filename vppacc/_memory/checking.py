@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import os
 import sys
 from collections.abc import Iterator
 
+from vppacc._exiting import at_exit
 from vppacc._memory.cache import settle_all, switched_on
 from vppacc._memory.leaks import LeakError, Watch, watches
 
@@ -37,7 +37,7 @@ def leak_check() -> Iterator[None]:
 def _check_until_exit() -> None:
     check, pid = leak_check(), os.getpid()
 
-    @atexit.register
+    @at_exit
     def report() -> None:
         try:
             check.__exit__(None, None, None)

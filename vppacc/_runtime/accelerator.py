@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -129,7 +130,8 @@ class VPP_ACC:
         if core.current_run():
             raise UsageError("The units' states are changing. Join the run first.")
         core.calls.wait_until_idle()
-        core.calls.follow_caller_first = True  # who may be about to change them
+        core.follow_caller()  # for units that are yet to be set up
+        core.calls.followed = threading.local()  # since the caller may now change the states
         return [unit.settled_state(self) for lane in core.lanes for unit in lane.units]
 
     def stats(self) -> Stats:
@@ -215,7 +217,8 @@ class VPP_ACC:
         """`submit` over the items, `depth` at a time: a lazy iterator of the results, in order."""
         if not iterables:
             raise TypeError("map needs at least one iterable.")
-        self.__core.open_calls().follow_caller_first = True
+        self.__core.open_calls()
+        self.__core.follow_caller()
         return calls.windowed(self.__core, self, zip(*iterables, strict=False))
 
     def close(self) -> None:

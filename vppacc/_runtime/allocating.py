@@ -102,7 +102,7 @@ def adopt(iteration: Iteration, source: Iteration, buffer: Buffer) -> Buffer:
         raise UsageError("That buffer never reached the device. Pass it to compute first.")
     iteration.move_to(iteration.run.core.lane_on(source.lane.device))
     iteration.wait_for_room(storage.nbytes)
-    if storage.handed_out and storage.pool._downloads and storage.borrowed is None:
+    if storage.staging is not None and (storage.handed_out or storage.borrowed is not None):
         storage.part_from_kept_array(iteration)
     iteration.charge(storage.nbytes)
     source.discharge(storage.nbytes)
@@ -113,6 +113,5 @@ def adopt(iteration: Iteration, source: Iteration, buffer: Buffer) -> Buffer:
     storage.arrival = storage.fetched = None
     storage.ties = ()
     iteration.storages.append(storage)
-    iteration.moves_data |= storage.mirrored
     iteration.buffers.setdefault(storage.pool, buffer)
     return buffer

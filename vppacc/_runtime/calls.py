@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
+import threading
 import warnings
 import weakref
 from collections import deque
@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
 from functools import partial
 from queue import SimpleQueue
-from threading import get_ident
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +20,7 @@ import numpy as np
 from vppacc._backends.host import HostArray, host_view, set_writable
 from vppacc._backends.interface import DeviceArray
 from vppacc._errors import DeviceError, OutOfMemory, UsageError
+from vppacc._exiting import at_exit
 from vppacc._memory.arguments import plain_dtype
 from vppacc._memory.cache import size_class
 from vppacc._runtime.arrays import plain_array
@@ -78,7 +78,8 @@ class _Call(Job):
         calls = self._calls
         if type(arg) is np.ndarray:
             self.nbytes += (nbytes := arg.nbytes)
-            if nbytes <= calls.copied_by_numpy and not arg.dtype.hasobject:
+            dtype = arg.dtype
+            if nbytes <= calls.copied_by_numpy and dtype.isnative and not dtype.hasobject:
                 copy = arg.copy()
                 set_writable(copy, False)
                 return copy
@@ -178,7 +179,9 @@ class Calls:
         # Pinned memory suits every device, and the call's device is not known yet.
         self.staging_lane = min(core.lanes, key=lambda lane: (lane.backend.xp is np, lane.unified))
         self._lock = core.lock
-        self.follow_caller_first = False
+        self.followed = threading.local()
+        """Marks the threads whose earlier GPU work the units already follow."""
+        self._on_gpu = any(lane.backend.queues_kernels for lane in core.lanes)
         self._unended: dict[_Call, None] = {}
         self._idle_waiters: list[SimpleQueue[None]] = []
         self._waiting: deque[_Call] = deque()
@@ -205,9 +208,9 @@ class Calls:
     def submit(self, program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> Future[Any]:
         begin = perf_counter()
         try:
-            if self.follow_caller_first:
+            if self._on_gpu and not vars(self.followed):
                 self.core.follow_caller()
-                self.follow_caller_first = False
+                self.followed.already = True
             call = _Call(self, program, args, kwargs)
         except (DeviceError, OutOfMemory) as error:  # the call's failure, not the caller's mistake
             failed: Future[Any] = Future(self.core)
@@ -229,7 +232,7 @@ class Calls:
         except BaseException:
             future.cancel()
             with self._lock:
-                if self._uploader == get_ident():
+                if self._uploader == threading.get_ident():
                     self._uploader = None
                 unready = self._admit()
             self._upload_from(unready)
@@ -296,7 +299,7 @@ class Calls:
             else:
                 break
             if not call.ready:
-                self._uploader = get_ident()
+                self._uploader = threading.get_ident()
                 return call
             del waiting[0]
             lane.jobs.put(call)
@@ -314,7 +317,7 @@ _all_calls: weakref.WeakSet[Calls] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_all_calls.clear)
 
 
-@atexit.register
+@at_exit
 def _warn_at_exit() -> None:
     for calls in list(_all_calls):
         if count := calls.cancel():

@@ -122,7 +122,8 @@ class Core:
                     self.check_accepting()
                     self._start_lanes()
                     self.calls.recorder = self.new_recorder()
-                    self.calls.follow_caller_first = self._calls_are_current = True
+                    self.calls.followed = threading.local()
+                    self._calls_are_current = True
         return self.calls
 
     def new_recorder(self) -> Recorder:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import math
 import warnings
 from time import perf_counter
 
 from vppacc._errors import UsageError
+from vppacc._exiting import at_exit
 from vppacc._runtime.bodies import chained
 from vppacc._runtime.run import GRACE_S, TICK_S, Run, unjoined
 from vppacc._runtime.scope import enclosing_posts
@@ -97,7 +97,7 @@ def _clear_up(run: Run) -> None:
     run.core.trim_caches()
 
 
-@atexit.register
+@at_exit
 def _stop_at_exit() -> None:
     """Daemon threads would be cut off in mid-write, and a failure would pass unseen."""
     runs = list(unjoined)

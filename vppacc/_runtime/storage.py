@@ -173,13 +173,16 @@ class Storage:
         return array
 
     def part_from_kept_array(self, iteration: Iteration) -> None:
-        """Move to new host memory, so that further jobs leave alone what `get_buf` gave out."""
+        """Move to new host memory, so that further jobs and the caller leave each other alone."""
         kept = self.stage()
         self._allocate_staging(iteration)
         self.stage()[...] = kept
         if iteration.lane.unified:
             self.device, self.device_address = self.staging, self.staging_address
-        self.handed_out = False
+        if self.host_side_is_current:
+            set_writable(self.staging, False)
+        self.borrowed = None
+        self.handed_out = self.mirrored = False
 
     def staged_bytes(self, start: int, nbytes: int) -> HostArray:
         """A range of `staging`, writable even once an input is frozen."""
