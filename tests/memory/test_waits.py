@@ -101,3 +101,11 @@ def test_a_blocking_copy_has_ended_when_it_returns(dev):
         buffer.copy_from(np.full(50, value, np.int32))
         buffer.copy_to(landing)
         assert seen.tolist() == [value] * 50
+
+
+@on_cuda
+def test_close_waits_for_the_buffers_copies(gpu, dev):
+    source, stream = dev.allocate_pinned(9), dev.create_stream()
+    with gpu.record() as log, dev.allocate(9) as buffer:
+        end = buffer.copy_from(source, stream=stream)
+    assert any(call.args == (end._handle,) for call in log.calls if call.name == "eventSynchronize")
