@@ -18,8 +18,8 @@ _WIDTH_INCHES, _ROW_INCHES, _MARGIN_INCHES, _DPI = 10, 0.24, 0.5, 110
 _MEMORY_ROWS = 3
 _MOST_ROWS = 2000  # matplotlib draws at most 65,536 pixels
 
-Span = tuple[float, float, int]
-"""Start and end in milliseconds, and iteration."""
+Span = tuple[float, float]
+"""Start and end, in milliseconds."""
 
 
 class _Track:
@@ -100,7 +100,7 @@ def _add(event: dict[str, Any], panel: _Panel) -> None:
     elif event["ph"] == "X" and name in STAGES:
         track, start = panel.tracks[event["tid"]], event["ts"] / 1e3
         track.stage = name
-        track.spans.append((start, start + event["dur"] / 1e3, args["iteration"]))
+        track.spans.append((start, start + event["dur"] / 1e3))
 
 
 def _draw_spans(axes: Axes, panel: _Panel, origin: float, window: tuple[float, float]) -> None:
@@ -108,11 +108,11 @@ def _draw_spans(axes: Axes, panel: _Panel, origin: float, window: tuple[float, f
     tracks = sorted(used, key=lambda track: (STAGES.index(track.stage), track.name))
     pixel = (window[1] - window[0]) / (_WIDTH_INCHES * _DPI)
     for row, track in enumerate(tracks):
-        moved = ((start - origin, end - origin, index) for start, end, index in track.spans)
+        moved = ((start - origin, end - origin) for start, end in sorted(track.spans))
         shown = [span for span in moved if span[1] >= window[0] and span[0] <= window[1]]
-        # Alternate shades tell neighbouring iterations apart.
+        # Alternate shades tell neighbours apart.
         for parity, alpha in enumerate((1.0, 0.6)):
-            bars = [(a, max(b - a, pixel)) for a, b, index in shown if index % 2 == parity]
+            bars = [(a, max(b - a, pixel)) for a, b in shown[parity::2]]
             colour = _COLOURS[track.stage]
             axes.broken_barh(bars, (row - 0.4, 0.8), facecolor=colour, alpha=alpha, linewidth=0)
     axes.set_yticks(range(len(tracks)), [_plain(track.name) for track in tracks], parse_math=False)
