@@ -18,7 +18,7 @@ from tqdm import tqdm
 import vppacc as vpp
 from vppacc._cli import messages
 from vppacc.filters import lz4
-from vppacc.filters._output import File, follow_links, name_of, names_descriptor
+from vppacc.filters._output import File, follow_links, identity_of, name_of, names_descriptor, probe
 
 try:
     from distributed import Client
@@ -79,7 +79,7 @@ def run(
 def _shared(file: File) -> Path:
     """A name that means the same on a worker."""
     if isinstance(file, str) and not _is_local(follow_links(file)):
-        status = _status(file)
+        status = probe(file)
         if file and (not status or stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return Path(file)
     raise ValueError(
@@ -92,21 +92,14 @@ def _is_local(path: str) -> bool:
     return names_descriptor(path) or os.path.abspath(path).startswith("/proc/")
 
 
-def _status(path: str | Path) -> os.stat_result | None:
-    with contextlib.suppress(OSError):  # the worker reports that
-        return os.stat(path)
-    return None
-
-
 def _permitted(
     pairs: list[_Pair], force: bool, refuse: Callable[[cluster.Outcome[_Pair]], None]
 ) -> Iterator[_Pair]:
     """What may be replaced is settled here: to a worker, a first attempt's output is in the way."""
-    statuses = (_status(source) for source, _ in pairs)
-    inputs = {(status.st_dev, status.st_ino) for status in statuses if status}
+    inputs = {identity_of(source) for source, _ in pairs}
     for pair in pairs:
-        old = _status(target := pair[1])
-        if old and (old.st_dev, old.st_ino) in inputs:
+        old = identity_of(target := pair[1])
+        if old and old in inputs:
             cause = "This input is also the output. Choose another output"
             refuse(cluster.Outcome(pair, error=OSError(errno.EINVAL, cause, target)))
         elif old and not force:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from vppacc._cli import messages, options
 from vppacc.filters import lz4
-from vppacc.filters._output import File, status_of
+from vppacc.filters._output import File, size_of
 
 _SUFFIX = ".lz4"
 _Accelerator: TypeAlias = lz4.Compressor | lz4.Decompressor
@@ -132,10 +132,7 @@ def _convert(
 def _progress_bar(sources: list[File]) -> Any:
     from tqdm import tqdm
 
-    total = 0
-    for source in sources:
-        with contextlib.suppress(OSError):  # whoever reads it reports that
-            total += status.st_size if (status := status_of(source)) else 0
+    total = sum(map(size_of, sources))
     return tqdm(total=total or None, unit="B", unit_scale=True, leave=False)
 
 

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import vppacc as vpp
 from vppacc._cli import messages
-from vppacc.filters._output import File, name_of, reaches, status_of, stores_data
+from vppacc.filters._output import File, name_of, reaches, size_of, status_of, stores_data
 
 # Importing CuPy, making a context and pinning memory take a second or two.
 _REPAYS_A_GPU = 2 << 30
@@ -69,8 +69,7 @@ def choose_device(device: str | None, inputs: Iterable[File]) -> str | None:
         return device
     size = 0
     for file in inputs:
-        with contextlib.suppress(OSError):  # whoever reads it reports that
-            size += status.st_size if (status := status_of(file)) else 0
+        size += size_of(file)
         if size >= _REPAYS_A_GPU:
             return "auto"
     return "cpu"

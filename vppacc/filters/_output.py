@@ -71,6 +71,23 @@ def status_of(file: File) -> os.stat_result | None:
     return None
 
 
+def probe(file: File) -> os.stat_result | None:
+    """`status_of`, but `None` for any trouble, which whoever opens the file will report."""
+    try:
+        return status_of(file)
+    except OSError:
+        return None
+
+
+def identity_of(file: File) -> tuple[int, int] | None:
+    """What is the same under every name of a file."""
+    return (status.st_dev, status.st_ino) if (status := probe(file)) else None
+
+
+def size_of(file: File) -> int:
+    return status.st_size if (status := probe(file)) else 0
+
+
 def name_of(file: File) -> str:
     """What to call a file in a message."""
     name = file if isinstance(file, PATH_TYPES) else getattr(file, "name", None)
@@ -88,10 +105,7 @@ def reaches(output: os.stat_result, file: File) -> bool:
     """Whether what is written to `output` lands in `file`."""
     if stat.S_ISCHR(output.st_mode) or stat.S_ISSOCK(output.st_mode):
         return False  # what is read from a terminal or a socket is not what was written to it
-    try:
-        status = status_of(file)
-    except OSError:  # whoever opens it reports that
-        return False
+    status = probe(file)
     return status is not None and os.path.samestat(status, output)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from vppacc.filters._output import PATH_TYPES, File, atomic_output, status_of
+from vppacc.filters._output import PATH_TYPES, File, atomic_output, identity_of, probe
 from vppacc.filters.lz4._format import FrameError
 
 
@@ -61,12 +61,12 @@ class Queue:
         self.started: deque[Conversion] = deque()
         self._overwrite = overwrite
         # So that a target is checked against every source in one look-up.
-        self._sources = {_identity(source): source for source, _ in self.waiting}
+        self._sources = {identity_of(source): source for source, _ in self.waiting}
 
     def start_next(self) -> Conversion:
         conversion = Conversion(*self.waiting.popleft())
         self.started.append(conversion)
-        suspect = self._sources.get(_identity(conversion.target), conversion.source)
+        suspect = self._sources.get(identity_of(conversion.target), conversion.source)
         conversion.open(self._overwrite, inputs=[conversion.source, suspect])
         return conversion
 
@@ -88,22 +88,10 @@ class Queue:
             conversion.endings.__exit__(type(error), error, error.__traceback__)
 
 
-def _status(file: File) -> os.stat_result | None:
-    try:
-        return status_of(file)
-    except OSError:  # opening it reports that
-        return None
-
-
-def _identity(file: File) -> tuple[int, int] | None:
-    status = _status(file)
-    return (status.st_dev, status.st_ino) if status else None
-
-
 def _can_start_over(source: File, target: File) -> bool:
     """Whether giving up leaves no trace: no stream has been read, nothing written in place."""
     if not isinstance(source, PATH_TYPES) or not isinstance(target, PATH_TYPES):
         return False
-    statuses = filter(None, (_status(source), _status(target)))
+    statuses = filter(None, (probe(source), probe(target)))
     # A link may be /dev/stdout, which is written in place even if it leads to a regular file.
     return all(stat.S_ISREG(status.st_mode) for status in statuses) and not os.path.islink(target)
