@@ -15,8 +15,7 @@ from functools import partial
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.harness import Figure, benchmark, peak_mib
-from tests.support import child_env
+from tests.benchmarks.harness import ON_CPU, Figure, benchmark, peak_mib
 from vppacc.filters.file_filter import FileFilter, _compaction, filter_array, filter_files
 
 GIB = 1 << 30
@@ -28,8 +27,6 @@ with open(sys.argv[1], "rb") as source, open(sys.argv[2], "wb") as target:
     while (x := np.fromfile(source, np.int32, 2 << 20)).size:
         x[x != 0].tofile(target)
 """
-# An installed package has its bytecode; a checkout must be allowed to cache it.
-ON_CPU = {"env": child_env("cpu", stand_in=False, PYTHONDONTWRITEBYTECODE="")}
 
 
 def digits(count, dtype=np.int32):

@@ -21,6 +21,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support import child_env
+
+# An installed package has its bytecode; a checkout must be allowed to cache it.
+ON_CPU = {"env": child_env("cpu", stand_in=False, PYTHONDONTWRITEBYTECODE="")}
+
 _registered = {}
 
 

@@ -13,14 +13,11 @@ from functools import partial
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.harness import Figure, Unavailable, benchmark, peak_mib
-from tests.support import child_env
+from tests.benchmarks.harness import ON_CPU, Figure, Unavailable, benchmark, peak_mib
 from vppacc.filters import lz4
 
 GIB = 1 << 30
 VPPACC = [sys.executable, "-m", "vppacc"]
-# An installed package has its bytecode; a checkout must be allowed to cache it.
-ON_CPU = {"env": child_env("cpu", stand_in=False, PYTHONDONTWRITEBYTECODE="")}
 
 
 def silesia(bench, size):

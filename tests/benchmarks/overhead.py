@@ -1,6 +1,7 @@
 """What the runtime itself costs, and how well it overlaps stages."""
 
 import queue
+import subprocess
 import sys
 import threading
 import time
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.harness import Figure, Unavailable, benchmark, peak_mib
+from tests.benchmarks.harness import ON_CPU, Figure, Unavailable, benchmark, peak_mib
 from tests.support import STAND_IN, child_env, run_python
 
 DEPTH = 8
@@ -155,10 +156,9 @@ print(with_numpy - start, imported - with_numpy, perf_counter() - with_numpy)
 
 @benchmark
 def start_up(bench):
-    # An installed package has its bytecode; a checkout must be allowed to cache it.
-    options = {"stand_in": False, "env": {"PYTHONDONTWRITEBYTECODE": ""}}
-    runs = (run_python("-c", TIME_IMPORTS, **options) for _ in range(bench.size(21, toy=1)))
-    numpy, imported, used = np.median([[*map(float, run.stdout.split())] for run in runs], 0) * 1e3
+    command = [sys.executable, "-c", TIME_IMPORTS]
+    runs = (subprocess.check_output(command, **ON_CPU) for _ in range(bench.size(21, toy=1)))
+    numpy, imported, used = np.median([[*map(float, run.split())] for run in runs], 0) * 1e3
     yield Figure("what import vppacc adds to NumPy's", imported, "ms", at_most=30)
     detail = f"{used / numpy:.2f}x NumPy's own {numpy:.0f} ms"
     yield Figure("with the first use of a name, which loads the rest", used, "ms", detail=detail)

@@ -127,16 +127,10 @@ only_lz4 = pytest.mark.parametrize("job", ["compress", "decompress"], indirect=T
 
 @pytest.fixture(scope="module")
 def client():
-    with pytest.importorskip("distributed").Client(
-        n_workers=1,
-        processes=False,
-        host="127.0.0.1",
-        protocol="tcp",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        worker_dashboard_address="127.0.0.1:0",
-        set_as_default=False,
-    ) as client:
+    pytest.importorskip("distributed")
+    from tests.cluster.servers import cluster_in_process
+
+    with cluster_in_process(workers=1) as client:
         yield client
 
 

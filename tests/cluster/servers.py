@@ -49,3 +49,18 @@ def cluster_of(workers, folder: Path, threads=1):
     ):
         client.wait_for_workers(workers, timeout=PATIENCE_S)
         yield client
+
+
+def cluster_in_process(workers, threads=1):
+    """A client whose scheduler and workers are threads here, and end with it."""
+    return Client(
+        n_workers=workers,
+        threads_per_worker=threads,
+        processes=False,
+        host="127.0.0.1",
+        protocol="tcp",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        worker_dashboard_address="127.0.0.1:0",
+        set_as_default=False,
+    )

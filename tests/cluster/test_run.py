@@ -13,23 +13,13 @@ import vppacc as vpp
 
 distributed = pytest.importorskip("distributed")
 
-from tests.cluster.servers import PATIENCE_S, wait_until  # noqa: E402
+from tests.cluster.servers import PATIENCE_S, cluster_in_process, wait_until  # noqa: E402
 from vppacc import cluster  # noqa: E402
 
 
 @pytest.fixture(scope="module")
 def client():
-    with distributed.Client(
-        n_workers=2,
-        threads_per_worker=2,
-        processes=False,
-        host="127.0.0.1",
-        protocol="tcp",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        worker_dashboard_address="127.0.0.1:0",
-        set_as_default=False,
-    ) as client:
+    with cluster_in_process(workers=2, threads=2) as client:
         yield client
 
 
