@@ -1,7 +1,6 @@
 """Fixtures for every test. `cuda` is the machine's GPU if it has one, else the stand-in."""
 
 import gc
-import importlib.metadata
 import os
 from pathlib import Path
 
@@ -13,9 +12,6 @@ from tests import fakegpu
 from tests.support import HAS_CUPY, REAL_GPU, STAND_IN, child_env, take_child_problems
 
 TIMEOUT_S = 120
-INSTALLED = {package.name for package in importlib.metadata.distributions()}
-LACKING = [(name, f"No module named '{name}'") for name in {"distributed", "lz4"} - INSTALLED]
-LACKING += [(name, f"No package metadata was found for {name}") for name in {"vppacc"} - INSTALLED]
 PASSED = pytest.StashKey[bool]()
 GPU = fakegpu.install() if STAND_IN else None
 
@@ -44,17 +40,6 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish(session):
     gc.freeze()  # so that a collection does not walk every imported module
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    """`make gpu-check` takes the environment as it is, so skip what fails for want of a package."""
-    report = yield
-    if report.failed and (
-        lacking := [name for name, sign in LACKING if sign in str(report.longrepr)]
-    ):
-        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"needs {lacking[0]}")
-    return report
 
 
 @pytest.hookimpl(wrapper=True)

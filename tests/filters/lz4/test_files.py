@@ -195,3 +195,25 @@ def test_a_cancel_is_not_taken_for_success(acc):
     with pytest.raises(CancelledError):
         list(acc.convert_many([("a", "b"), ("a", "c")], progress=lambda _: acc.cancel()))
     assert os.listdir() == ["a"]
+
+
+@pytest.mark.parametrize("step", ["link", "replace"])
+@pytest.mark.parametrize("way", ["compress", "decompress"])
+def test_an_interrupt_while_a_file_gets_its_name_leaves_the_old_file_or_the_whole_new_one(
+    compressor, decompressor, way, step, monkeypatch
+):
+    def then_interrupt(*args, real=getattr(os, step), **options):  # noqa: B008
+        real(*args, **options)
+        raise KeyboardInterrupt
+
+    acc, data = compressor, DATA
+    if way == "decompress":
+        acc, data = decompressor, converted(compressor, DATA)
+    acc.convert(write("source", data), "whole")
+    target = write("target", b"old")
+    monkeypatch.setattr(os, step, then_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        acc.convert("source", target, overwrite=True)
+    expected = pathlib.Path("whole").read_bytes() if step == "replace" else b"old"
+    assert target.read_bytes() == expected
+    assert sorted(os.listdir()) == ["source", "target", "whole"]

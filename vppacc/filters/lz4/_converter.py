@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
@@ -115,6 +116,7 @@ class _Run:
         self._acc = acc
         self._queue = queue
         self._progress = progress
+        self._oldest_is_complete = False
         self._inputs = Pools(acc.create_bufpool(vpp.input, mode), acc.create_bufpool(vpp.input))
         self._file_output = acc.create_bufpool(vpp.output, mode)
         self._host_output = acc.create_bufpool(vpp.output, vpp.h2c)
@@ -138,18 +140,20 @@ class _Run:
 
     def _pipeline(self, first: Conversion) -> Iterator[Outcome]:
         acc = self._acc
-        finished: list[Outcome] = []
         steps = self._send_all(first)
         acc.send_while(lambda: next(steps, False))
         try:
-            while acc.receive_one_in_order(lambda: self._receive(finished)):
-                if finished:
-                    yield finished.pop()
+            while acc.receive_one_in_order(self._receive):
+                # A file gets its name only after the receive body has returned. Until then, an
+                # interrupt would make the runtime cut the last batch off the file again.
+                if self._oldest_is_complete:
+                    yield self._queue.finish_oldest()
         except BaseException:
             acc.cancel()
+            with contextlib.suppress(Exception):  # a later file's failure must not hide this one
+                acc.join()
             raise
-        finally:
-            acc.join()
+        acc.join()
         if self._queue.started:
             raise CancelledError("The accelerator was cancelled before the file was complete.")
 
@@ -179,7 +183,7 @@ class _Run:
         job = acc.compute(batch.source, *([batch.blocks] if batch.blocks else []), target)
         acc.set_handle((conversion, batch, job, to_host))
 
-    def _receive(self, finished: list[Outcome]) -> None:
+    def _receive(self) -> None:
         conversion, batch, job, on_host = self._acc.get_handle()
         size = job.result()
         data = self._acc.get_buf(self._host_output)[:size] if on_host else None
@@ -191,5 +195,4 @@ class _Run:
         conversion.bytes_written += size
         if self._progress:
             self._progress(batch.bytes_read)
-        if batch.last:
-            finished.append(self._queue.finish_oldest())
+        self._oldest_is_complete = batch.last
