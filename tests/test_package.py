@@ -1,5 +1,6 @@
 """The package's own namespace, which loads at its first use."""
 
+import graphlib
 from unittest import mock
 
 import pytest
@@ -69,3 +70,11 @@ if not os.fork():
 print(os.wait()[1])
 """
     assert printed(program) == ["0"]
+
+
+def test_no_module_is_in_an_import_cycle():
+    """`lint-imports` compares siblings only, so it misses a module that imports its own package."""
+    graph = pytest.importorskip("grimp").build_graph("vppacc", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # raises CycleError
+    assert order.index("vppacc._memory.device") < order.index("vppacc._api")

@@ -53,8 +53,8 @@ def test_work_on_the_cpu_imports_no_cupy():
     script = """
 import sys, threading
 import vppacc as vpp
-from vppacc._memory import registry
-print(len(registry._open), threading.active_count())
+from vppacc._memory.device import _devices
+print(len(_devices), threading.active_count())
 from tests.runtime.kit import Caller
 for device in ("cpu", "emu"):
     with Caller(device) as acc:

@@ -43,9 +43,9 @@ def gpu_count() -> int:
     return int(_cuda().device_count())
 
 
-def gpu_of(array: object) -> str:
-    """The name of the GPU that holds another library's array."""
-    return f"cuda:{_cuda().device_of(array)}"
+def gpu_index_of(array: object) -> int:
+    """The index of the GPU that holds another library's array."""
+    return int(_cuda().device_of(array))
 
 
 def open_backend(kind: str, index: int) -> Backend:

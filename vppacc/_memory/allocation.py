@@ -6,15 +6,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from vppacc._backends.interface import Backend, Event, Stream
 from vppacc._errors import DeviceError, UsageError
 from vppacc._memory.cache import Lease
+from vppacc._memory.holds import Holds
 from vppacc._memory.ledger import Claim, IpcError, Offer, Ticket, unreachable
-
-if TYPE_CHECKING:
-    from vppacc._memory.device import Device
 
 _MANY_STREAMS = 16
 
@@ -28,15 +25,17 @@ class Allocation:
         "_queued",
         "address",
         "arrival",
-        "device",
+        "backend",
         "exposed",
+        "holds",
         "nbytes",
         "owner",
         "writable",
     )
 
-    def __init__(self, device: Device, address: int, nbytes: int, owner: object) -> None:
-        self.device = device
+    def __init__(self, holds: Holds, address: int, nbytes: int, owner: object) -> None:
+        self.holds = holds
+        self.backend = holds.backend
         self.address = address
         self.nbytes = nbytes
         self.owner = owner
@@ -53,11 +52,11 @@ class Allocation:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing() or not (self.exposed or self._offer) or self._pid != os.getpid():
             return
-        holds = self.device._holds
+        holds = self.holds
         if self._offer:
             self._offer.withdraw()
             holds.until_done(self._offer, self.owner)
-        if self.exposed and self.device._backend.queues_kernels and type(self.owner) is not Opened:
+        if self.exposed and self.backend.queues_kernels and type(self.owner) is not Opened:
             holds.until_idle(self.owner, self.nbytes)
 
     def check_process(self) -> None:
@@ -97,7 +96,7 @@ class Allocation:
             )
         with _offering():
             if not self._offer:
-                exported = self.device._backend.export(self.address)
+                exported = self.backend.export(self.address)
                 self._offer = Offer(self.address, self.nbytes, exported)
         return self._offer.ticket
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
+from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,15 +16,22 @@ from vppacc._errors import DeviceError, UsageError
 from vppacc._memory import copying
 from vppacc._memory.allocation import Allocation
 from vppacc._memory.arguments import ShapeLike, plain_dtype, whole_shape
-from vppacc._memory.handle import Contents, IpcHandle
-
-if TYPE_CHECKING:
-    from vppacc._memory.device import Device
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 
-class BaseBuffer:
+class BufferDevice(Protocol):
+    """What a buffer needs of its `Device`."""
+
+    _backend: Backend
+
+    def _wrap_gpu_array(self, array: Any, written: bool) -> BaseBuffer[Any]: ...
+
+
+DeviceT = TypeVar("DeviceT", bound=BufferDevice)
+
+
+class BaseBuffer(Generic[DeviceT]):
     """A contiguous, typed range of an allocation."""
 
     __slots__ = ("__weakref__", "_allocation", "_device", "_dtype", "_lent", "_ptr", "_shape")
@@ -33,9 +40,11 @@ class BaseBuffer:
     ALIGNMENT = ALIGNMENT
     """A new buffer's `ptr` is a multiple of this, on every device."""
 
-    def __init__(self, allocation: Allocation, ptr: int, shape: Shape, dtype: np.dtype[Any]):
+    def __init__(
+        self, device: DeviceT, allocation: Allocation, ptr: int, shape: Shape, dtype: np.dtype[Any]
+    ) -> None:
         self._allocation: Allocation | None = allocation
-        self._device = allocation.device
+        self._device = device
         self._ptr = ptr
         self._shape = shape
         self._dtype = dtype
@@ -48,7 +57,7 @@ class BaseBuffer:
         raise TypeError("A buffer cannot be pickled. Send export_ipc() or to_numpy() instead.")
 
     @property
-    def device(self) -> Device:
+    def device(self) -> DeviceT:
         return self._device
 
     @property
@@ -81,7 +90,9 @@ class BaseBuffer:
         start, stop, _ = rows.indices(len(self))
         row = self._shape[1:]
         ptr = self._ptr + start * math.prod(row) * self._dtype.itemsize
-        return type(self)(self._open(), ptr, (max(0, stop - start), *row), self._dtype)
+        return type(self)(
+            self._device, self._open(), ptr, (max(0, stop - start), *row), self._dtype
+        )
 
     def view(self, dtype: DTypeLike, shape: ShapeLike | None = None) -> Self:
         """The same bytes as other items: flat, unless a `shape` is given."""
@@ -94,7 +105,7 @@ class BaseBuffer:
                 f"This slice is not aligned for {dtype}. "
                 f"Start it at a multiple of {dtype.alignment} bytes."
             )
-        return type(self)(self._open(), self._ptr, shape, dtype)
+        return type(self)(self._device, self._open(), self._ptr, shape, dtype)
 
     # Copies
 
@@ -134,7 +145,7 @@ class BaseBuffer:
         if not isinstance(other, BaseBuffer):
             if not copying.is_on_gpu(other):
                 return copying.host_side(copying.host_array(other), written)
-            other = self._device._reach(other, written)
+            other = self._device._wrap_gpu_array(other, written)
         return other._side(written)  # type: ignore[no-any-return]
 
     def _gpu(self) -> Backend | None:
@@ -178,7 +189,7 @@ class BaseBuffer:
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DLPACK_CUDA, self._device.index) if self._gpu() else (_DLPACK_CPU, 0)
+        return (_DLPACK_CUDA, self._device._backend.index) if self._gpu() else (_DLPACK_CPU, 0)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._device._backend.call(partial(self.array.__dlpack__, **options))
@@ -192,10 +203,11 @@ class BaseBuffer:
     def close(self) -> None:
         """Wait for its queued copies and let go. Slices and arrays over it stay valid."""
         if self._allocation:
+            holds = self._allocation.holds
             with contextlib.suppress(DeviceError, UsageError):  # lost, or another process's
                 self._open().wait()
             self._allocation = None
-            self._device._holds.poll()
+            holds.poll()
 
     def __enter__(self) -> Self:
         self._open()
@@ -216,48 +228,3 @@ def _copy(target: copying.Side, source: copying.Side, stream: Stream | None) -> 
         return copying.copy_later(target, source, stream)
     copying.copy_now(target, source)
     return None
-
-
-class PinnedBuffer(BaseBuffer):
-    """Host memory that a device copies at full speed, from `Device.allocate_pinned`."""
-
-    __slots__ = ()
-
-
-class DeviceBuffer(BaseBuffer):
-    """Memory on a device, from `Device.allocate`, `upload`, `borrow` or `open_ipc`.
-
-    It is freed once it, its slices and the arrays over them are all dropped or closed, and no
-    stream or process still uses it.
-    """
-
-    __slots__ = ()
-
-    def export_ipc(self) -> IpcHandle:
-        """Wait for the device, and return a handle that is good while this memory is held."""
-        allocation = self._open()
-        ticket = allocation.export()
-        allocation.wait()
-        self._device._backend.synchronize()
-        offset = self._ptr - allocation.address
-        return IpcHandle(
-            Contents(ticket, self._device.name, offset, self._shape, self._dtype).pack()
-        )
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        if not self._gpu():
-            raise AttributeError("Only a buffer on a GPU has __cuda_array_interface__.")
-        self._lent = self._open()  # the consumer keeps this object, which may then be closed
-        self._lent.wait()  # and may ignore the stream
-        return dict(self._device._backend.call(getattr, self.array, "__cuda_array_interface__"))
-
-    def _gpu(self) -> Backend | None:
-        backend = self._device._backend
-        return None if backend.xp is np else backend
-
-    def _lend(self) -> tuple[DeviceArray, Event]:
-        """For the runtime, which holds the array until its work on it has ended."""
-        stream = self._device._backend.caller_stream()
-        self._open().precede(stream)
-        return self._as_array(), stream.record()

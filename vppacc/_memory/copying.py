@@ -86,10 +86,10 @@ def copy_now(target: Side, source: Side) -> None:
     allocations = [side.allocation for side in (target, source) if side.allocation]
     for allocation in allocations:
         allocation.wait()
-    backend = target.gpu or source.gpu or allocations[0].device._backend
+    backend = target.gpu or source.gpu or allocations[0].backend
     for allocation in allocations:
-        if allocation.device._backend is not backend:
-            allocation.device._backend.caller_stream().synchronize()
+        if allocation.backend is not backend:
+            allocation.backend.caller_stream().synchronize()
     stream = backend.caller_stream()
     try:
         backend.copy(target.address, source.address, source.nbytes, stream)
@@ -103,14 +103,14 @@ def copy_later(target: Side, source: Side, stream: Stream) -> Event:
     allocations = [side.allocation for side in (target, source) if side.allocation]
     _check_stream(stream, [side.gpu for side in (target, source) if side.gpu], allocations)
     for allocation in allocations:
-        allocation.device._holds.poll()
+        allocation.holds.poll()
         if allocation.arrival:
             stream.wait(allocation.arrival)
     try:
         stream._backend.copy(target.address, source.address, source.nbytes, stream)
         end = stream.record()
         for side in (target, source):  # each on its own device, whose accounts it is in
-            (side.allocation or allocations[0]).device._holds.until_done(end, side.owner)
+            (side.allocation or allocations[0]).holds.until_done(end, side.owner)
     except BaseException:
         stream.synchronize()  # the caller is about to let go of the memory
         raise
@@ -124,8 +124,8 @@ def _check_stream(stream: Stream, gpus: list[Backend], allocations: list[Allocat
         raise TypeError(
             f"{stream!r} is not a vppacc Stream. Use Device.create_stream or foreign_stream."
         )
-    able = [a.device for a in allocations if not gpus or a.device._backend in gpus]
-    if not any(device._backend is stream._backend for device in able):
+    able = [each.backend for each in allocations if not gpus or each.backend in gpus]
+    if stream._backend not in able:
         raise ValueError(
-            f"A stream of {stream._backend.name} cannot make this copy. Use one of {able[0]}."
+            f"A stream of {stream._backend.name} cannot make this copy. Use one of {able[0].name}."
         )

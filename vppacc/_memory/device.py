@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vppacc._backends.discovery import gpu_of
+from vppacc._backends import discovery
 from vppacc._backends.interface import Backend, DeviceArray, Event, Kind, Space, Stream
 from vppacc._backends.machine import total_memory
 from vppacc._errors import OutOfMemory, UsageError
 from vppacc._memory.allocation import Allocation, Opened
 from vppacc._memory.arguments import ShapeLike, plain_dtype, whole_number, whole_shape
-from vppacc._memory.buffers import BaseBuffer, DeviceBuffer, PinnedBuffer
+from vppacc._memory.buffers import BaseBuffer
 from vppacc._memory.cache import Cache, MemoryStats, new_cache, size_class
 from vppacc._memory.copying import host_array, is_on_gpu
-from vppacc._memory.handle import IpcHandle
+from vppacc._memory.handle import Contents, IpcHandle
 from vppacc._memory.holds import Holds
 from vppacc._memory.ledger import IpcError
 
@@ -111,18 +112,20 @@ class Device:
         """Device memory, with whatever was in it before."""
         dimensions, dtype = whole_shape(shape), plain_dtype(dtype)
         allocation = self._allocate(math.prod(dimensions) * dtype.itemsize, pinned=False)
-        return DeviceBuffer(allocation, allocation.address, dimensions, dtype)
+        return DeviceBuffer(self, allocation, allocation.address, dimensions, dtype)
 
     def allocate_pinned(self, shape: ShapeLike, dtype: DTypeLike = np.uint8) -> PinnedBuffer:
         """Host memory that this device copies at full speed, and while the caller goes on."""
         dimensions, dtype = whole_shape(shape), plain_dtype(dtype)
         allocation = self._allocate(math.prod(dimensions) * dtype.itemsize, pinned=True)
-        return PinnedBuffer(allocation, allocation.address, dimensions, dtype)
+        return PinnedBuffer(self, allocation, allocation.address, dimensions, dtype)
 
     def upload(self, data: Any, *, stream: Stream | None = None) -> DeviceBuffer:
         """A new buffer with a copy of an array, bytes or any device's buffer."""
         if not isinstance(data, BaseBuffer):
-            data = self._reach(data, written=False) if is_on_gpu(data) else host_array(data)
+            data = (
+                self._wrap_gpu_array(data, written=False) if is_on_gpu(data) else host_array(data)
+            )
         buffer = self.allocate(data.shape, data.dtype)
         buffer.copy_from(data, stream=stream)
         return buffer
@@ -147,8 +150,8 @@ class Device:
     ) -> DeviceBuffer:
         """Bytes at an address on this device, taken on trust. It keeps `owner` alive."""
         nbytes = whole_number(nbytes, "nbytes")
-        allocation = Allocation(self, whole_number(ptr, "ptr", 1), nbytes, (owner,))
-        return DeviceBuffer(allocation, allocation.address, (nbytes,), np.dtype(np.uint8))
+        allocation = Allocation(self._holds, whole_number(ptr, "ptr", 1), nbytes, (owner,))
+        return DeviceBuffer(self, allocation, allocation.address, (nbytes,), np.dtype(np.uint8))
 
     def open_ipc(self, handle: IpcHandle) -> DeviceBuffer:
         """The memory that `export_ipc` named, to read and write. Close it to let it be reused."""
@@ -160,8 +163,8 @@ class Device:
         if origin.partition(":")[0] != self.kind or (is_ours and origin != self.name):
             raise IpcError(f"The buffer is on {origin}, not {self}. Use get_device(handle.device).")
         opened = Opened(self._backend, ticket)
-        allocation = Allocation(self, opened.address, opened.nbytes, opened)
-        return DeviceBuffer(allocation, opened.address + offset, shape, dtype)
+        allocation = Allocation(self._holds, opened.address, opened.nbytes, opened)
+        return DeviceBuffer(self, allocation, opened.address + offset, shape, dtype)
 
     def _allocate(self, nbytes: int, pinned: bool) -> Allocation:
         if nbytes > (total := total_memory() if pinned else self.total_memory):
@@ -171,22 +174,20 @@ class Device:
             )
         self._holds.tidy()
         lease = self._cache(pinned).take(nbytes, 0, self._shares(pinned))
-        return Allocation(self, lease.address, nbytes, lease)
+        return Allocation(self._holds, lease.address, nbytes, lease)
 
     def _wrap(self, array: DeviceArray, arrival: Event | None) -> DeviceBuffer:
         if not array.flags.c_contiguous:
             raise ValueError("The array is strided. Pass a contiguous one.")
-        allocation = Allocation(self, self._backend.address(array), array.nbytes, array)
+        allocation = Allocation(self._holds, self._backend.address(array), array.nbytes, array)
         allocation.arrival = arrival
         allocation.writable = not isinstance(array, np.ndarray) or array.flags.writeable
-        return DeviceBuffer(allocation, allocation.address, array.shape, array.dtype)
+        return DeviceBuffer(self, allocation, allocation.address, array.shape, array.dtype)
 
     @staticmethod
-    def _reach(array: Any, written: bool) -> DeviceBuffer:
+    def _wrap_gpu_array(array: Any, written: bool) -> DeviceBuffer:
         """Any GPU's array as one end of a copy. As on the host, a source may be strided."""
-        from vppacc._memory.registry import get_device  # which imports this module
-
-        gpu = get_device(gpu_of(array))
+        gpu = open_device("cuda", discovery.gpu_index_of(array))
         if not (borrowed := gpu._backend.borrow(array)):
             raise UsageError("The array is in no CUDA memory. Move it to the host first.")
         ours, arrival = borrowed
@@ -231,3 +232,69 @@ class Device:
     def _shares(self, pinned: bool) -> bool:
         """Whether users' buffers need the shared space, so that any of them can be exported."""
         return not pinned and self._backend.shareable is Space.SHARED
+
+
+class PinnedBuffer(BaseBuffer[Device]):
+    """Host memory that a device copies at full speed, from `Device.allocate_pinned`."""
+
+    __slots__ = ()
+
+
+class DeviceBuffer(BaseBuffer[Device]):
+    """Memory on a device, from `Device.allocate`, `upload`, `borrow` or `open_ipc`.
+
+    It is freed once it, its slices and the arrays over them are all dropped or closed, and no
+    stream or process still uses it.
+    """
+
+    __slots__ = ()
+
+    def export_ipc(self) -> IpcHandle:
+        """Wait for the device, and return a handle that is good while this memory is held."""
+        allocation = self._open()
+        ticket = allocation.export()
+        allocation.wait()
+        self._device._backend.synchronize()
+        offset = self._ptr - allocation.address
+        return IpcHandle(
+            Contents(ticket, self._device.name, offset, self._shape, self._dtype).pack()
+        )
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self._gpu():
+            raise AttributeError("Only a buffer on a GPU has __cuda_array_interface__.")
+        self._lent = self._open()  # the consumer keeps this object, which may then be closed
+        self._lent.wait()  # and may ignore the stream
+        return dict(self._device._backend.call(getattr, self.array, "__cuda_array_interface__"))
+
+    def _gpu(self) -> Backend | None:
+        backend = self._device._backend
+        return None if backend.xp is np else backend
+
+    def _lend(self) -> tuple[DeviceArray, Event]:
+        """For the runtime, which holds the array until its work on it has ended."""
+        stream = self._device._backend.caller_stream()
+        self._open().precede(stream)
+        return self._as_array(), stream.record()
+
+
+_devices: dict[tuple[str, int], Device] = {}
+_lock = threading.Lock()
+
+
+def _forget_devices() -> None:
+    """A forked child starts afresh: another thread may have been inside a cache."""
+    global _lock
+    _lock = threading.Lock()
+    _devices.clear()
+
+
+os.register_at_fork(after_in_child=_forget_devices)
+
+
+def open_device(kind: str, index: int) -> Device:
+    with _lock:
+        if (kind, index) not in _devices:
+            _devices[kind, index] = Device(discovery.open_backend(kind, index))
+        return _devices[kind, index]

@@ -10,8 +10,9 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from vppacc._memory.arguments import whole_number
-from vppacc._memory.buffers import BaseBuffer, DeviceBuffer
+from vppacc._memory.buffers import BaseBuffer
 from vppacc._memory.copying import host_array, is_on_gpu
+from vppacc._memory.device import DeviceBuffer
 
 _FIRST_LOOK = 256  # for a line's end; each further look is twice as long
 
@@ -127,7 +128,7 @@ class BufferWriter(_BufferFile):
         """Write bytes, an array or another buffer. One that does not fit writes nothing."""
         start = self.tell()
         if not isinstance(data, BaseBuffer) and is_on_gpu(data):
-            data = self._bytes.device._reach(data, written=False)
+            data = self._bytes.device._wrap_gpu_array(data, written=False)
         on_host = not isinstance(data, BaseBuffer)
         source = _as_bytes(data) if on_host else data.view(np.uint8)
         size = len(source)

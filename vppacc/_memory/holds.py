@@ -25,7 +25,7 @@ class Holds:
     """One device's references to such memory. Adding one takes no lock, so finalisers may."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self.start_empty()
 
     def start_empty(self) -> None:
@@ -83,7 +83,7 @@ class Holds:
     def _release_suspects(self) -> None:
         with self._suspects_lock:
             count, self._suspect_bytes = len(self._suspects), 0
-            self._backend.quiesce()
+            self.backend.quiesce()
             for _ in range(count):
                 self._suspects.popleft()
 

@@ -5,37 +5,17 @@ from __future__ import annotations
 import functools
 import os
 import re
-import threading
 import warnings
 from collections.abc import Iterable
 from typing import TypeAlias
 
 from vppacc._backends import discovery
 from vppacc._errors import DeviceError
-from vppacc._memory.device import Device
+from vppacc._memory.device import Device, open_device
 
 DeviceSpec: TypeAlias = str | Device | Iterable[str | Device] | None
 
 _ALL_GPUS = "cuda:all"
-_open: dict[tuple[str, int], Device] = {}
-_lock = threading.Lock()
-
-
-def _forget_devices() -> None:
-    """A forked child starts afresh: another thread may have been inside a cache."""
-    global _lock
-    _lock = threading.Lock()
-    _open.clear()
-
-
-os.register_at_fork(after_in_child=_forget_devices)
-
-
-def _device(kind: str, index: int) -> Device:
-    with _lock:
-        if (kind, index) not in _open:
-            _open[kind, index] = Device(discovery.open_backend(kind, index))
-        return _open[kind, index]
 
 
 @functools.cache
@@ -63,9 +43,9 @@ def get_device(spec: str | Device | None = None) -> Device:
     if spec == "auto":
         return get_device(_automatic())
     if spec == "cpu":
-        return _device("cpu", 0)
+        return open_device("cpu", 0)
     if match := re.fullmatch(r"(cuda|emu)(?::([0-9]+))?", spec):
-        return _device(match[1], int(match[2] or 0))
+        return open_device(match[1], int(match[2] or 0))
     raise ValueError(f"There is no device {spec!r}. Use auto, cpu, emu, emu:N, cuda or cuda:N.")
 
 
@@ -79,7 +59,7 @@ def get_devices(spec: DeviceSpec = None) -> list[Device]:
     for item in spec if isinstance(spec, Iterable) else [spec]:
         if item == _ALL_GPUS:
             # With no GPU, opening the first one gives the reason.
-            found += [_device("cuda", index) for index in range(discovery.gpu_count() or 1)]
+            found += [open_device("cuda", index) for index in range(discovery.gpu_count() or 1)]
         else:
             found.append(get_device(item))
     if not found:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vppacc._backends.interface import DeviceArray
 from vppacc._errors import UsageError
-from vppacc._memory.buffers import DeviceBuffer
+from vppacc._memory.device import DeviceBuffer
 from vppacc._runtime import inbound
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.futures import Future

@@ -15,10 +15,9 @@ from numpy.typing import ArrayLike
 from vppacc._backends.host import HostArray, host_view
 from vppacc._backends.interface import DeviceArray, Event
 from vppacc._errors import OutOfMemory, UsageError
-from vppacc._memory.buffers import DeviceBuffer
 from vppacc._memory.cache import size_class
 from vppacc._memory.copying import is_on_gpu
-from vppacc._memory.device import Device
+from vppacc._memory.device import Device, DeviceBuffer
 from vppacc._runtime.arrays import plain_array
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.calls import Calls
