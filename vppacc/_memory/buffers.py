@@ -25,7 +25,9 @@ class BufferDevice(Protocol):
 
     _backend: Backend
 
-    def _wrap_gpu_array(self, array: Any, written: bool) -> BaseBuffer[Any]: ...
+    def _wrap_gpu_array(
+        self, array: Any, written: bool, stream: Stream | None = None
+    ) -> BaseBuffer[Any]: ...
 
 
 DeviceT = TypeVar("DeviceT", bound=BufferDevice)
@@ -118,7 +120,8 @@ class BaseBuffer(Generic[DeviceT]):
 
         With a `stream` the copy is only queued, and its end is returned.
         """
-        return _copy(self._side(written=True), self._other_side(source, written=False), stream)
+        target = self._side(written=True)
+        return _copy(target, self._other_side(source, written=False, stream=stream), stream)
 
     @overload
     def copy_to(self, target: Any, *, stream: None = None) -> None: ...
@@ -126,7 +129,8 @@ class BaseBuffer(Generic[DeviceT]):
     def copy_to(self, target: Any, *, stream: Stream) -> Event: ...
     def copy_to(self, target: Any, *, stream: Stream | None = None) -> Event | None:
         """The reverse of `copy_from`."""
-        return _copy(self._other_side(target, written=True), self._side(written=False), stream)
+        other = self._other_side(target, written=True, stream=stream)
+        return _copy(other, self._side(written=False), stream)
 
     def to_numpy(self) -> HostArray:
         """A copy in ordinary host memory."""
@@ -141,11 +145,11 @@ class BaseBuffer(Generic[DeviceT]):
         owner, gpu = allocation.owner, self._gpu()
         return copying.Side(self._ptr, self.nbytes, self._dtype, owner, allocation, gpu)
 
-    def _other_side(self, other: Any, written: bool) -> copying.Side:
+    def _other_side(self, other: Any, written: bool, stream: Stream | None) -> copying.Side:
         if not isinstance(other, BaseBuffer):
             if not copying.is_on_gpu(other):
                 return copying.host_side(copying.host_array(other), written)
-            other = self._device._wrap_gpu_array(other, written)
+            other = self._device._wrap_gpu_array(other, written, stream)
         return other._side(written)  # type: ignore[no-any-return]
 
     def _gpu(self) -> Backend | None:

@@ -95,6 +95,8 @@ def copy_now(target: Side, source: Side) -> None:
         backend.copy(target.address, source.address, source.nbytes, stream)
     finally:
         stream.synchronize()
+    for allocation in allocations:
+        allocation.holds.poll()  # releases a strided source that was compacted for this copy
 
 
 def copy_later(target: Side, source: Side, stream: Stream) -> Event:

@@ -124,7 +124,9 @@ class Device:
         """A new buffer with a copy of an array, bytes or any device's buffer."""
         if not isinstance(data, BaseBuffer):
             data = (
-                self._wrap_gpu_array(data, written=False) if is_on_gpu(data) else host_array(data)
+                self._wrap_gpu_array(data, written=False, stream=stream)
+                if is_on_gpu(data)
+                else host_array(data)
             )
         buffer = self.allocate(data.shape, data.dtype)
         buffer.copy_from(data, stream=stream)
@@ -185,16 +187,37 @@ class Device:
         return DeviceBuffer(self, allocation, allocation.address, array.shape, array.dtype)
 
     @staticmethod
-    def _wrap_gpu_array(array: Any, written: bool) -> DeviceBuffer:
-        """Any GPU's array as one end of a copy. As on the host, a source may be strided."""
+    def _wrap_gpu_array(array: Any, written: bool, stream: Stream | None = None) -> DeviceBuffer:
+        """Wrap another library's array, on any GPU, as the source or the target of a copy.
+
+        A source may be strided. `stream` is the one that will make the copy, if it is queued.
+        """
         gpu = open_device("cuda", discovery.gpu_index_of(array))
         if not (borrowed := gpu._backend.borrow(array)):
             raise UsageError("The array is in no CUDA memory. Move it to the host first.")
-        ours, arrival = borrowed
-        if not written and not ours.flags.c_contiguous:
-            ours = gpu._backend.call(ours.copy)
-            arrival = gpu._backend.caller_stream().record()
-        return gpu._wrap(ours, arrival)
+        view, arrival = borrowed
+        if not written and not view.flags.c_contiguous:
+            view, arrival = gpu._compact(view, stream)
+        return gpu._wrap(view, arrival)
+
+    def _compact(self, strided: DeviceArray, after: Stream | None) -> tuple[DeviceArray, Event]:
+        """Queue a contiguous copy of a CuPy array, and return it with the event that ends it.
+
+        The copy runs on the caller's current stream, behind the work queued on `after`. The
+        source is held until then, since its library would reuse the memory as soon as it is
+        dropped.
+        """
+        current = self._backend.caller_stream()
+        if isinstance(after, Stream):  # anything else is refused by the copy that follows
+            current.wait(after.record())
+        try:
+            contiguous = self._backend.call(strided.copy)
+            end = current.record()
+            self._holds.until_done(end, strided)
+        except BaseException:
+            self._backend.quiesce()  # nothing holds the source, so the copy must end here
+            raise
+        return contiguous, end
 
     def _borrow(self, array: object) -> tuple[DeviceArray, Event] | None:
         """A buffer or a GPU's array, and the event after which it is written; if it lies here."""

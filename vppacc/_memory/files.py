@@ -86,9 +86,15 @@ class BufferReader(_BufferFile):
         return self.read(size)
 
     def readinto(self, target: Any, /) -> int:
-        room = _as_bytes(target)
-        if not room.flags.writeable:
-            raise TypeError("The target is read-only. Pass a bytearray or an array.")
+        self._check_open()
+        if is_on_gpu(target):
+            if not isinstance(target, BaseBuffer):
+                target = self._bytes.device._wrap_gpu_array(target, written=True)
+            room = target.view(np.uint8)
+        else:
+            room = _as_bytes(target)
+            if not room.flags.writeable:
+                raise TypeError("The target is read-only. Pass a bytearray or an array.")
         piece = self.read_slice(len(room))
         piece.copy_to(room[: len(piece)])
         return len(piece)
