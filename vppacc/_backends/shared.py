@@ -11,6 +11,9 @@ import ctypes
 import mmap
 import os
 import struct
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 
 from vppacc._backends.host import alignment_for, libc
 from vppacc._errors import OutOfMemory
@@ -39,7 +42,9 @@ def _round_up(number: int, step: int) -> int:
 class Mapping:
     """A range of a file in memory, until the last reference goes. It keeps the file open."""
 
-    _size = 0
+    # The finaliser is a C function, because a Ctrl-C inside Python code there would be ignored.
+    __del__ = property(attrgetter("_unmap"))
+    _unmap: Callable[[], object] = tuple  # does nothing, for a mapping that failed
 
     def __init__(self, descriptor: int, offset: int, nbytes: int) -> None:
         lead = offset % mmap.PAGESIZE
@@ -48,12 +53,8 @@ class Mapping:
         if start == -1:
             cause = os.strerror(ctypes.get_errno())
             raise OutOfMemory(f"{nbytes:,} bytes cannot be mapped ({cause}). Use smaller buffers.")
-        self._start, self._size, self._unmap = start, lead + nbytes, libc.munmap
+        self._unmap = partial(libc.munmap, start, lead + nbytes)
         self.address: int = start + lead
-
-    def __del__(self) -> None:
-        if self._size:
-            self._unmap(self._start, self._size)
 
 
 class _Segment:

@@ -1,4 +1,4 @@
-"""The memory under a user's buffer, and what must end before it may be used again."""
+"""The memory under a user's buffer, and the work that must end before it is reused."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from vppacc._backends.interface import Backend, Event, Stream
 from vppacc._errors import DeviceError, UsageError
 from vppacc._memory.cache import Lease
+from vppacc._memory.finaliser import Finaliser
 from vppacc._memory.holds import Holds
 from vppacc._memory.ledger import Claim, IpcError, Offer, Ticket, unreachable
 
@@ -17,16 +18,17 @@ _MANY_STREAMS = 16
 
 
 class Allocation:
-    """What a buffer, its slices and the arrays over them all keep alive."""
+    """A block of memory. A buffer, its slices and the arrays over them all keep it alive."""
 
     __slots__ = (
+        "_exposure",
         "_offer",
         "_pid",
         "_queued",
+        "_withdrawal",
         "address",
         "arrival",
         "backend",
-        "exposed",
         "holds",
         "nbytes",
         "owner",
@@ -41,25 +43,25 @@ class Allocation:
         self.owner = owner
         """A lease, an opened block, or whatever keeps foreign memory alive."""
         self.writable = True
-        self.exposed = False
-        """Whether another library has had the address."""
         self.arrival: Event | None = None
         """The end of the work that was writing a foreign array when it was borrowed."""
         self._queued: dict[Stream, Event] = {}  # the last copy on each stream
         self._offer: Offer | None = None
         self._pid = os.getpid()
+        # These pass the owner on to the holds when this allocation is dropped.
+        self._exposure: Finaliser | None = None
+        self._withdrawal: Finaliser | None = None
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing() or not (self.exposed or self._offer) or self._pid != os.getpid():
+    def expose(self) -> None:
+        """Note that another library has the address, and may queue work on it on any stream."""
+        if self._exposure or not self.backend.queues_kernels or isinstance(self.owner, OpenedBlock):
             return
-        holds = self.holds
-        if self._offer:
-            self._offer.withdraw()
-            holds.until_done(self._offer, self.owner)
-        if self.exposed and self.backend.queues_kernels and type(self.owner) is not Opened:
-            holds.until_idle(self.owner, self.nbytes)
+        steps = self.holds.until_idle_later(self.owner, self.nbytes)
+        lease = self.owner if type(self.owner) is Lease else None  # others may refer back to us
+        self._exposure = Finaliser(*steps, protect=lease)
 
     def check_process(self) -> None:
+        """Raise `UsageError` in a forked child."""
         if self._pid != os.getpid():
             raise UsageError(
                 "This buffer belongs to the process that forked this one. "
@@ -67,6 +69,7 @@ class Allocation:
             )
 
     def note_copy(self, stream: Stream, end: Event) -> None:
+        """Remember the end of a queued copy, for `wait` and `precede`."""
         if len(self._queued) >= _MANY_STREAMS:
             for other, event in list(self._queued.items()):
                 if event.done and self._queued.get(other) is event:
@@ -88,20 +91,24 @@ class Allocation:
             stream.wait(event)
 
     def export(self) -> Ticket:
-        if type(self.owner) is Opened:
+        """Offer the block to other processes, for as long as this allocation lives."""
+        if isinstance(self.owner, OpenedBlock):
             return self.owner.ticket
         if type(self.owner) is not Lease:
             raise UsageError(
                 "Foreign memory cannot be exported. Copy it with Device.upload, and export that."
             )
-        with _offering():
+        with _process_lock():
             if not self._offer:
                 exported = self.backend.export(self.address)
-                self._offer = Offer(self.address, self.nbytes, exported)
+                offer = Offer(self.address, self.nbytes, exported)
+                hold = self.holds.until_done_later(offer, self.owner)
+                self._withdrawal = Finaliser(offer.withdraw, hold, protect=self.owner)
+                self._offer = offer
         return self._offer.ticket
 
 
-class Opened:
+class OpenedBlock:
     """A block that was exported, by another process or by this one."""
 
     _attachment: object = None
@@ -125,16 +132,28 @@ class Opened:
             ) from error
         self.address = attachment.address
 
+
+class _OpenedGpuBlock(OpenedBlock):
+    """A GPU's block, on which kernels may still be queued when its last reference goes.
+
+    This finaliser has to be Python code, since it calls CUDA. Putting it off until a later call
+    would keep the exporter's memory from being reused for as long as this process is idle.
+    """
+
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """The owner may reuse the block once the claim has gone, so that goes last."""
-        if self._backend.queues_kernels and not is_finalizing():
+        if not is_finalizing():
             self._backend.quiesce()
-        self._attachment = None
+        self._attachment = None  # before the claim goes, which lets the exporter reuse the block
+
+
+def open_block(backend: Backend, ticket: Ticket) -> OpenedBlock:
+    """Open an exported block, or raise `IpcError`."""
+    return (_OpenedGpuBlock if backend.queues_kernels else OpenedBlock)(backend, ticket)
 
 
 _locks: dict[int, threading.Lock] = {}
 
 
-def _offering() -> threading.Lock:
-    """This process's own lock: one that came through a fork may be held."""
+def _process_lock() -> threading.Lock:
+    """Return a lock of this process's own. One inherited through a fork might be held."""
     return _locks.setdefault(os.getpid(), threading.Lock())

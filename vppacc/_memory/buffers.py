@@ -77,7 +77,7 @@ class BaseBuffer(Generic[DeviceT]):
     @property
     def ptr(self) -> int:
         """The address, for other libraries. Keep the buffer for as long as they queue work."""
-        self._open().exposed = True
+        self._open().expose()
         return self._ptr
 
     def __len__(self) -> int:
@@ -165,7 +165,7 @@ class BaseBuffer(Generic[DeviceT]):
         The caller's current stream, or for NumPy the caller, waits for the buffer's queued copies.
         """
         allocation = self._open()
-        allocation.exposed = True
+        allocation.expose()
         if gpu := self._gpu():
             allocation.precede(gpu.caller_stream())
         else:

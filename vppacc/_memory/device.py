@@ -14,7 +14,7 @@ from vppacc._backends import discovery
 from vppacc._backends.interface import Backend, DeviceArray, Event, Kind, Space, Stream
 from vppacc._backends.machine import total_memory
 from vppacc._errors import OutOfMemory, UsageError
-from vppacc._memory.allocation import Allocation, Opened
+from vppacc._memory.allocation import Allocation, open_block
 from vppacc._memory.arguments import ShapeLike, plain_dtype, whole_number, whole_shape
 from vppacc._memory.buffers import BaseBuffer
 from vppacc._memory.cache import Cache, MemoryStats, new_cache, size_class
@@ -164,7 +164,7 @@ class Device:
         is_ours = ticket.pid == os.getpid()
         if origin.partition(":")[0] != self.kind or (is_ours and origin != self.name):
             raise IpcError(f"The buffer is on {origin}, not {self}. Use get_device(handle.device).")
-        opened = Opened(self._backend, ticket)
+        opened = open_block(self._backend, ticket)
         allocation = Allocation(self._holds, opened.address, opened.nbytes, opened)
         return DeviceBuffer(self, allocation, opened.address + offset, shape, dtype)
 

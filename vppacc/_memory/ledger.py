@@ -12,6 +12,8 @@ import itertools
 import os
 import struct
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from vppacc._backends import shared
@@ -79,10 +81,9 @@ class Offer:
     def __init__(self, address: int, nbytes: int, exported: bytes) -> None:
         self.ticket = _ledger.add(Entry(os.urandom(16), address, nbytes, exported))
         self._vacated = False
-
-    def withdraw(self) -> None:
-        """Let nobody else open it. This takes no lock, so a finaliser may call it."""
-        os.pwrite(self.ticket.descriptor, bytes(_ENTRY.size), self.ticket.position)
+        erase = partial(os.pwrite, self.ticket.descriptor, bytes(_ENTRY.size), self.ticket.position)
+        self.withdraw: Callable[[], object] = erase
+        """Erases the entry, so that nobody else can open it. It suits a `Finaliser`."""
 
     @property
     def done(self) -> bool:
