@@ -3,11 +3,11 @@
 from vppacc._backends.interface import Event, Stream
 from vppacc._errors import CompileError, DeviceError, Error, OutOfMemory, UsageError
 from vppacc._kernel import Kernel
+from vppacc._memory.buffer_io import BufferReader, BufferWriter
 from vppacc._memory.cache import MemoryStats
-from vppacc._memory.checking import leak_check
 from vppacc._memory.device import Device, DeviceBuffer, PinnedBuffer
-from vppacc._memory.files import BufferReader, BufferWriter
 from vppacc._memory.handle import IpcHandle
+from vppacc._memory.leak_check import leak_check
 from vppacc._memory.leaks import LeakError
 from vppacc._memory.ledger import IpcError
 from vppacc._memory.registry import devices, get_device

@@ -21,10 +21,23 @@ _MAX_SHARED_BYTES = 227 << 10
 
 
 class Kernel:
-    """A `__global__` function, compiled for each device at its first launch there.
+    """A CUDA C++ `__global__` function that runs on every device.
 
-    `name` may be a template instance, such as `"scale<float>"`. `options` are NVRTC's; those
-    that change what the source means, such as `-D` and `-I`, also reach the host's compiler.
+    It is compiled for each device at its first launch there: by NVRTC for a GPU, and by the host's
+    C++ compiler for `cpu` and `emu`. Call the object to launch it. It can be pickled.
+
+    Args:
+        source: The CUDA C++ text.
+        name: The function's name, or a template instance such as `"scale<float>"`.
+        options: Options for NVRTC. Those that change what the source means, such as `-D` and
+            `-I`, also reach the host's compiler.
+
+    Example:
+        >>> source = "__global__ void count(int* out) { out[threadIdx.x] = threadIdx.x; }"
+        >>> out = np.zeros(4, np.int32)
+        >>> vpp.Kernel(source, "count")(1, 4, (out,))
+        >>> out.tolist()
+        [0, 1, 2, 3]
     """
 
     def __init__(self, source: str, name: str, *, options: Iterable[str] = ()) -> None:
@@ -40,32 +53,53 @@ class Kernel:
 
     @property
     def source(self) -> str:
+        """The CUDA C++ text."""
         return self._source
 
     @property
     def name(self) -> str:
+        """The name of the function or template instance."""
         return self._name
 
     @property
     def options(self) -> tuple[str, ...]:
+        """The compiler's options."""
         return self._options
 
     def compile(self) -> None:
-        """Compile now, for the device that a launch from here uses, or raise `CompileError`."""
+        """Compile now instead of at the first launch, for the device that a launch here would use.
+
+        Raises:
+            CompileError: The source does not compile, or there is no compiler.
+        """
         stream = current_stream()
         self._launcher(None if stream is None else stream._backend)
 
     def __call__(
         self, grid: Extent, block: Extent, args: Sequence[Any], shared_mem: int = 0
     ) -> None:
-        """Launch `grid` blocks of `block` threads, each with `shared_mem` dynamic shared bytes.
+        """Launch the kernel.
 
-        Inside an accelerator's `kernel` it runs on the job's device and stream. Anywhere else it
-        runs on the host, over NumPy arrays. An empty grid does nothing.
+        Inside an accelerator's `kernel`, or a `with stream:` block, it runs on that device and
+        stream. Anywhere else it runs on the host, over NumPy arrays.
+
+        Args:
+            grid: The number of blocks, as an integer or up to three. An empty grid does nothing.
+            block: The number of threads in a block, in the same form. At most 1,024 in all.
+            args: One value for each parameter. A pointer takes `None` or a contiguous array:
+                CuPy's on a GPU, else NumPy's. A scalar takes a Python or NumPy number.
+            shared_mem: The bytes of dynamic shared memory for each block.
+
+        Raises:
+            CompileError: The source does not compile.
+            TypeError: The arguments do not match the parameters in number or type.
+            UsageError: A GPU's array was passed to a launch on the host.
+            ValueError: A size is over a GPU's limits, a number does not fit its parameter, or an
+                array is strided, misaligned, or read-only where the kernel may write.
         """
         try:
             grid, block, shared_mem = _known_configuration(grid, block, shared_mem)  # type: ignore[arg-type]
-        except TypeError:  # perhaps only a list, which cannot be remembered
+        except TypeError:  # a list cannot be a key of the cache; a real mistake is raised again
             grid, block, shared_mem = _configuration(grid, block, shared_mem)
         if type(args) is not tuple:
             args = _as_tuple(args)

@@ -39,9 +39,19 @@ def batches(
     max_size: int = 5000,
     elements: st.SearchStrategy[Any] | None = None,
 ) -> st.SearchStrategy[NDArray[Any]]:
-    """One-dimensional arrays, often of a size next to a power of two, where kernels go wrong.
+    """Return a Hypothesis strategy for one-dimensional arrays.
 
-    Without `elements` they hold any value but subnormal floats, which a GPU takes for zero.
+    Their sizes are often next to a power of two, where kernels tend to go wrong.
+
+    Args:
+        dtype: The type of the items.
+        min_size: The fewest items in an array.
+        max_size: The most items in an array.
+        elements: A strategy for the values. By default they are anything but subnormal floats,
+            which a GPU takes for zero.
+
+    Raises:
+        ValueError: `min_size` is negative, or more than `max_size`.
     """
     if not 0 <= min_size <= max_size:
         raise ValueError(f"No size is from {min_size} to {max_size}. Pass 0 <= min <= max.")
@@ -66,26 +76,37 @@ def _scatter(values: NDArray[Any], size: int, seed: int) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One way for jobs to overlap. No result should depend on it."""
+    """One way for jobs to overlap. No result should depend on it.
+
+    Attributes:
+        ncu: The number of compute units.
+        depth: The most iterations in flight.
+        pauses: Times in seconds, which the jobs take in turn. A job sleeps that long between the
+            first lines of its kernel, so that other units get to run.
+    """
 
     ncu: int = 1
     depth: int = 1
     pauses: tuple[float, ...] = ()
-    """Seconds, taken by the jobs in turn: each sleeps so long between its kernel's lines."""
 
     def build(self, accelerator: Callable[..., _Accelerator], device: Any = None) -> _Accelerator:
-        """Make an accelerator that follows this schedule, from a class or a `partial` of one."""
+        """Make an accelerator that follows this schedule. The caller closes it.
+
+        Args:
+            accelerator: A subclass of `VPP_ACC`, or a `functools.partial` of one.
+            device: The device to give to its constructor.
+        """
         acc = accelerator(device=device, ncu=self.ncu, depth=self.depth)
         if any(self.pauses):
             kernel, pauses = acc.kernel, itertools.cycle(self.pauses)
-            acc.kernel = lambda *args, **kwargs: _haltingly(
+            acc.kernel = lambda *args, **kwargs: _call_with_pauses(
                 partial(kernel, *args, **kwargs), next(pauses)
             )
         return acc
 
 
-def _haltingly(call: Callable[[], Any], pause: float) -> Any:
-    """Let other units in between the lines of `call`, and of what it calls in its own file."""
+def _call_with_pauses(call: Callable[[], Any], pause: float) -> Any:
+    """Call `call`, and sleep between its lines and those of what it calls in its own file."""
     if not pause:
         return call()
     own_file = None
@@ -110,7 +131,12 @@ def _haltingly(call: Callable[[], Any], pause: float) -> Any:
 
 
 def schedules(*, max_ncu: int = _MOST_UNITS, max_depth: int = 8) -> st.SearchStrategy[Schedule]:
-    """Schedules, which shrink towards one job at a time with no pause."""
+    """Return a Hypothesis strategy for schedules, which shrink to one job at a time with no pause.
+
+    Args:
+        max_ncu: The most compute units.
+        max_depth: The greatest depth.
+    """
     pauses = st.lists(st.sampled_from(_PAUSES_S), max_size=4).map(tuple)
     return st.builds(Schedule, st.integers(1, max_ncu), st.integers(1, max_depth), pauses)
 
@@ -126,11 +152,29 @@ def check(
     atol: float = 0.0,
     max_examples: int = 50,
 ) -> None:
-    """Assert that `accelerator` gives what `reference` gives, on each device and any schedule.
+    """Assert that an accelerator gives what a reference gives, on each device and any schedule.
 
-    `inputs` draws one batch, or a tuple of arguments. `work(acc, inputs)` gives a result for each
-    of a list of them, in order; by default they go through `map`. `devices` defaults to
-    `vppacc.devices()`. A failure is shrunk, and names its device, schedule and inputs.
+    Args:
+        accelerator: A subclass of `VPP_ACC`, or a `functools.partial` of one.
+        reference: A plain function that takes one input's arguments and returns its result.
+        inputs: A strategy that draws one batch, or a tuple of arguments.
+        work: Called as `work(acc, inputs)` with a list of inputs, to give a result for each, in
+            order. By default they go through `acc.map`.
+        devices: The devices to test. By default, all of `vppacc.devices()`.
+        rtol: The relative tolerance for floating-point results.
+        atol: The absolute tolerance for floating-point results.
+        max_examples: The most cases to draw for each device.
+
+    Raises:
+        AssertionError: A result differs. The case is shrunk first, and a note on the error names
+            its device, schedule and inputs. An accelerator's own error gets the same note.
+        ValueError: `devices` is empty.
+
+    Example:
+        >>> class Double(vpp.VPP_ACC):
+        ...     def kernel(self, batch):
+        ...         return batch * 2
+        >>> check(Double, lambda batch: batch + batch, batches(np.int32), max_examples=5)
     """
     if isinstance(devices, str | vpp.Device):
         devices = [devices]
@@ -159,7 +203,7 @@ def check(
 
 
 def _most_units(accelerator: Callable[..., vpp.VPP_ACC]) -> int:
-    """A class that sets NCU may rely on having no more units, as one that keeps a history does."""
+    """Return the most units to try. A class that sets NCU may rely on having no more."""
     if isinstance(accelerator, partial):
         return accelerator.keywords.get("ncu") or _most_units(accelerator.func)
     return getattr(accelerator, "NCU", None) or _MOST_UNITS

@@ -66,7 +66,10 @@ class _Segment:
 
 
 class Arena:
-    """Hands out each range of its file once; freeing punches a hole. The heap's lock guards it."""
+    """Allocates blocks from one growing file. Call it only under the heap's lock.
+
+    A range of the file is never reused. Freeing one returns its pages to the system.
+    """
 
     def __init__(self) -> None:
         self._descriptor: int | None = None

@@ -19,7 +19,7 @@ def named(error: OSError, name: str) -> OSError:
 
 
 def reopen(fd: int, extra_flags: int = 0) -> int:
-    """The same file with flags of its own, which a `dup` would share."""
+    """Open the same file again with flags of its own. A `dup` would share the flags."""
     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & _KEPT_FLAGS
     return os.open(f"/proc/self/fd/{fd}", flags | extra_flags)
 
@@ -34,7 +34,7 @@ class Descriptor:
     handle: gds.Handle | None = None
     _ceiling = Route.gds
     _reason = "the device is no GPU"
-    """Why the route above the ceiling is closed."""
+    """The reason why no route better than the ceiling can be used."""
 
     def __init__(self, fd: int, name: str, errors: list[OSError]) -> None:
         self.fd = fd
@@ -43,7 +43,7 @@ class Descriptor:
         self._lock = threading.Lock()
 
     def route(self, routing: Routing) -> Route:
-        """The best route that works for this file, unless it is not good enough."""
+        """Return the best route that works for this file, or raise if a better is required."""
         if routing.best is Route.plain:
             return Route.plain
         with self._lock:

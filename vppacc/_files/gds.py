@@ -15,7 +15,7 @@ _opening = threading.Lock()
 
 
 class Refused(Exception):
-    """cuFile cannot do this. The host's routes may, and they name a file system's error better."""
+    """cuFile failed. The host's routes may work, or else give a clearer error."""
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def _refusing() -> Iterator[None]:
 
 @functools.cache
 def kernel_driver_is_loaded() -> bool:
-    """Without it cuFile is seldom of use, and takes a second to say so."""
+    """Check this first: without it cuFile seldom works, and takes a second to fail."""
     return os.path.exists(_KERNEL_DRIVER)
 
 

@@ -22,7 +22,7 @@ _SHARE_OF_LIMIT = 16  # a path may take two descriptors, and a process may have 
 class Holder:
     def __init__(self) -> None:
         self.errors: list[OSError] = []
-        """What closing has reported."""
+        """The errors from closing descriptors."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = max(1, min(MOST_OPEN_PATHS, limit // _SHARE_OF_LIMIT))
         self._lock = threading.Lock()
@@ -30,7 +30,7 @@ class Holder:
         self._all: weakref.WeakSet[Descriptor] = weakref.WeakSet()
         self._recent: dict[tuple[Identity, int], Descriptor] = {}  # the longest unused first
         self._lasting: list[Descriptor] = []
-        # Not the descriptors: a weak reference still finds an object while its __del__ closes it.
+        # This holds Files, since a weak reference could find a Descriptor that is being closed.
         self._duplicates = weakref.WeakValueDictionary[tuple[int, str, Identity, int], File]()
 
     def adopt(
@@ -40,7 +40,7 @@ class Holder:
         key = identity, access
         descriptor = self._own(fd, name, status)
         self._remember(key, self._recent.get(key) or descriptor)
-        # Not abspath, whose handling of ".." ignores symbolic links.
+        # `abspath` would be wrong here, since its handling of ".." ignores symbolic links.
         path = name if name.startswith("/") else f"{os.getcwd()}/{name}"
         return File(name, status, identity, partial(self._reopen, path, key))
 

@@ -21,7 +21,7 @@ from vppacc._files.descriptor import Descriptor
 from vppacc._files.routes import BLOCK, PLAIN, Route, Routing
 
 PIECE = 4 << 20
-"""What a reader moves at a time: enough to hide a request's latency, yet shared among several."""
+"""The bytes in one read: enough to hide its latency, yet few enough to share out a range."""
 _HUGE_PAGE = 2 << 20
 _POLL_MS = 100
 _NOT_DIRECTLY = (errno.EINVAL, errno.ENOTSUP, errno.EFAULT)  # EFAULT: memory that a driver maps

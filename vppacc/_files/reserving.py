@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 
 _WORTH_RESERVING = 1 << 20
-_EXT4 = 0xEF53  # it slows tmpfs down, and turns off btrfs's compression
+_EXT4 = 0xEF53  # only there: reserving slows tmpfs down, and turns off btrfs's compression
 _KEEP_SIZE = 1
 _StatFs = ctypes.c_long * 32  # more than the struct, whose first field is the type
 
@@ -14,7 +14,7 @@ _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c
 
 
 def reserve(fd: int, offset: int, nbytes: int) -> None:
-    """Only for speed, so it reports nothing: the write that follows will find a full disk."""
+    """Reserve blocks, for speed only. Errors are ignored, since the write will report them."""
     if nbytes >= _WORTH_RESERVING:
         file_system = _StatFs()
         if _libc.fstatfs(fd, file_system) == 0 and file_system[0] == _EXT4:

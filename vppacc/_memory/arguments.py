@@ -15,6 +15,7 @@ ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
 def whole_number(value: SupportsIndex, name: str, least: int = 0) -> int:
+    """Return `value` as an `int` of at least `least`. Errors call it `name`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -25,6 +26,7 @@ def whole_number(value: SupportsIndex, name: str, least: int = 0) -> int:
 
 
 def whole_shape(shape: ShapeLike) -> Shape:
+    """Return a size, or a sequence of sizes, as a tuple of `int`."""
     if type(shape) is int and shape >= 0:
         return (shape,)
     sizes: Any = shape if np.ndim(shape) else [shape]  # type: ignore[arg-type]
@@ -32,7 +34,7 @@ def whole_shape(shape: ShapeLike) -> Shape:
 
 
 def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """A dtype whose items are nothing but their bytes."""
+    """Return the dtype, or raise `TypeError` if its items cannot be copied as plain bytes."""
     found = np.dtype(dtype)
     if found.hasobject or found.shape or not found.itemsize:
         raise TypeError(f"A buffer cannot hold {found}. Use a numeric or fixed-size record dtype.")

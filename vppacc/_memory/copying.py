@@ -11,7 +11,7 @@ from vppacc._backends.interface import Backend, Event, Stream
 from vppacc._memory.allocation import Allocation
 from vppacc._memory.arguments import plain_dtype
 
-_DLPACK_HOST = (1, 3)  # ordinary and pinned
+_DLPACK_HOST = (1, 3)  # DLPack's codes for ordinary and pinned host memory
 
 
 class Side(NamedTuple):
@@ -23,10 +23,11 @@ class Side(NamedTuple):
     owner: object
     allocation: Allocation | None = None
     gpu: Backend | None = None
-    """Set if only that GPU's streams can reach it."""
+    """The GPU that holds the memory, or `None` if the host can reach it."""
 
 
 def is_on_gpu(array: Any) -> bool:
+    """Whether an array is in a GPU's memory, by DLPack or `__cuda_array_interface__`."""
     if hasattr(array, "__dlpack_device__") and not isinstance(array, np.ndarray):
         return array.__dlpack_device__()[0] not in _DLPACK_HOST
     return hasattr(array, "__cuda_array_interface__")
@@ -52,6 +53,7 @@ def host_array(data: Any) -> HostArray:
 
 
 def host_side(array: HostArray, written: bool) -> Side:
+    """Describe a host array as one end of a copy. A strided source is compacted at once."""
     if not array.flags.c_contiguous:
         if written:
             raise ValueError("The target is strided. Pass a contiguous array.")
@@ -81,7 +83,7 @@ def _is_bytes(dtype: np.dtype[Any]) -> bool:
 
 
 def copy_now(target: Side, source: Side) -> None:
-    """After the caller's current work on each device, and the buffers' own queued copies."""
+    """Copy and wait, after the buffers' queued copies and the caller's work on each device."""
     _check(target, source)
     allocations = [side.allocation for side in (target, source) if side.allocation]
     for allocation in allocations:
@@ -100,7 +102,10 @@ def copy_now(target: Side, source: Side) -> None:
 
 
 def copy_later(target: Side, source: Side, stream: Stream) -> Event:
-    """In the stream's order alone, so that copies on several streams can overlap."""
+    """Queue a copy, hold both ends until it has ended, and return the event that ends it.
+
+    It does not wait for the buffers' other copies, so that copies on several streams can overlap.
+    """
     _check(target, source)
     allocations = [side.allocation for side in (target, source) if side.allocation]
     _check_stream(stream, [side.gpu for side in (target, source) if side.gpu], allocations)
@@ -111,10 +116,11 @@ def copy_later(target: Side, source: Side, stream: Stream) -> Event:
     try:
         stream._backend.copy(target.address, source.address, source.nbytes, stream)
         end = stream.record()
-        for side in (target, source):  # each on its own device, whose accounts it is in
+        # Each end is held by its own device, so that trimming that device releases it.
+        for side in (target, source):
             (side.allocation or allocations[0]).holds.until_done(end, side.owner)
     except BaseException:
-        stream.synchronize()  # the caller is about to let go of the memory
+        stream.synchronize()  # nothing holds the memory, so the copy must end here
         raise
     for allocation in allocations:
         allocation.note_copy(stream, end)

@@ -1,4 +1,8 @@
-"""A device: a back end's primitives, with the caches that stand on them."""
+"""`Device`, the two kinds of buffer that it hands out, and the one `Device` for each device.
+
+The three classes share a module because they name each other: a device returns buffers, and a
+buffer has a `device`. What the two kinds of buffer have in common is in `buffers`.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,17 @@ _IDLE_SHARE = 4  # a cache keeps at most a quarter of its memory idle
 
 
 class Device:
-    """A GPU, the CPU or an emulated device. `get_device` gives the one object for each."""
+    """A GPU, the CPU or an emulated device, with its streams and its cached memory.
+
+    Get one from `get_device` or `devices`, which give the same object each time. Any thread may
+    use it.
+
+    Example:
+        >>> device = vpp.get_device()
+        >>> with device.upload(np.arange(4)) as buffer:
+        ...     buffer.to_numpy().tolist()
+        [0, 1, 2, 3]
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -53,25 +67,27 @@ class Device:
 
     @property
     def index(self) -> int:
+        """The number among devices of its kind: 1 for `"cuda:1"`, and 0 for `"cpu"`."""
         return self._backend.index
 
     @property
     def name(self) -> str:
-        """What `get_device` takes to give this device, such as `"cuda:0"`."""
+        """The name that `get_device` takes for this device, such as `"cuda:0"`."""
         return self._backend.name
 
     @property
     def model(self) -> str:
-        """The maker's name for it."""
+        """The maker's name for the hardware."""
         return self._properties.model
 
     @property
     def processors(self) -> int:
-        """A GPU's multiprocessors, or the cores that this process may use."""
+        """The number of a GPU's multiprocessors, or of the cores that this process may use."""
         return self._properties.processors
 
     @property
     def compute_capability(self) -> tuple[int, int] | None:
+        """A GPU's CUDA compute capability, such as `(9, 0)`. `None` for other devices."""
         return self._properties.compute_capability
 
     @property
@@ -81,20 +97,31 @@ class Device:
 
     @property
     def total_memory(self) -> int:
+        """The size of its memory in bytes. For `cpu` and `emu`, what the host allows."""
         return self._properties.total_memory
 
     @property
     def free_memory(self) -> int:
+        """The bytes that the system could give now, not counting those idle in the cache."""
         return self._backend.free_memory()
 
     # Streams
 
     def create_stream(self) -> Stream:
-        """A new stream, which is ordered against no other."""
+        """Return a new stream, whose work does not wait for that of any other."""
         return self._backend.create_stream()
 
     def foreign_stream(self, stream: object) -> Stream:
-        """Use another library's stream on this GPU, or its pointer, without owning it."""
+        """Wrap another library's stream on this GPU. That library still owns it.
+
+        Args:
+            stream: A CuPy or PyTorch stream, an object with `__cuda_stream__`, or a
+                `cudaStream_t` as an integer. A `Stream` of this device is returned as it is.
+
+        Raises:
+            TypeError: It is no CUDA stream, or this device is no GPU.
+            ValueError: It is a `Stream` of another device.
+        """
         if not isinstance(stream, Stream):
             return self._backend.foreign_stream(stream)
         if stream._backend is not self._backend:
@@ -109,19 +136,56 @@ class Device:
     # Buffers
 
     def allocate(self, shape: ShapeLike, dtype: DTypeLike = np.uint8) -> DeviceBuffer:
-        """Device memory, with whatever was in it before."""
+        """Allocate memory on the device. It is not cleared.
+
+        Args:
+            shape: The number of items, or a tuple of sizes.
+            dtype: A numeric or fixed-size record dtype. With the default, `shape` counts bytes.
+
+        Raises:
+            OutOfMemory: There is not enough, even after the cache has been emptied.
+            TypeError: A size is no whole number, or `dtype` holds Python objects.
+            ValueError: A size is negative.
+
+        Example:
+            >>> vpp.get_device().allocate((2, 3), np.float32).nbytes
+            24
+        """
         dimensions, dtype = whole_shape(shape), plain_dtype(dtype)
         allocation = self._allocate(math.prod(dimensions) * dtype.itemsize, pinned=False)
         return DeviceBuffer(self, allocation, allocation.address, dimensions, dtype)
 
     def allocate_pinned(self, shape: ShapeLike, dtype: DTypeLike = np.uint8) -> PinnedBuffer:
-        """Host memory that this device copies at full speed, and while the caller goes on."""
+        """Allocate pinned host memory. It is not cleared.
+
+        The device copies such memory at full speed, and without blocking the caller.
+
+        Args:
+            shape: The number of items, or a tuple of sizes.
+            dtype: A numeric or fixed-size record dtype. With the default, `shape` counts bytes.
+
+        Raises:
+            OutOfMemory: There is not enough, even after the cache has been emptied.
+            TypeError: A size is no whole number, or `dtype` holds Python objects.
+            ValueError: A size is negative.
+        """
         dimensions, dtype = whole_shape(shape), plain_dtype(dtype)
         allocation = self._allocate(math.prod(dimensions) * dtype.itemsize, pinned=True)
         return PinnedBuffer(self, allocation, allocation.address, dimensions, dtype)
 
     def upload(self, data: Any, *, stream: Stream | None = None) -> DeviceBuffer:
-        """A new buffer with a copy of an array, bytes or any device's buffer."""
+        """Copy data into a new buffer of the same shape and dtype.
+
+        Args:
+            data: Bytes, or a buffer or an array of any device. An array may be strided.
+            stream: Queue the copy on this stream, as `DeviceBuffer.copy_from` does. Without
+                one, the call waits for the copy.
+
+        Raises:
+            OutOfMemory: The buffer cannot be allocated.
+            TypeError: `data` has no memory of its own, like a list, or holds Python objects.
+            ValueError: `stream` belongs to a device that cannot make the copy.
+        """
         if not isinstance(data, BaseBuffer):
             data = (
                 self._wrap_gpu_array(data, written=False, stream=stream)
@@ -133,9 +197,18 @@ class Device:
         return buffer
 
     def borrow(self, array: Any) -> DeviceBuffer:
-        """A buffer over a contiguous array on this device, which it keeps alive.
+        """Return a buffer over an array that is already on this device. Nothing is copied.
 
-        It is ordered after the caller's current stream. Host arrays count as `cpu`'s and `emu`'s.
+        The buffer keeps the array alive. Its copies wait for the work that the caller's current
+        stream has queued so far.
+
+        Args:
+            array: A contiguous array with DLPack, `__cuda_array_interface__` or NumPy's
+                interfaces. Host arrays and bytes count as being on `cpu` and on `emu`.
+
+        Raises:
+            UsageError: The array is on another device.
+            ValueError: The array is strided.
         """
         if isinstance(array, DeviceBuffer):
             if array.device is self:
@@ -150,13 +223,26 @@ class Device:
     def foreign_buffer(
         self, ptr: SupportsIndex, nbytes: SupportsIndex, owner: object = None
     ) -> DeviceBuffer:
-        """Bytes at an address on this device, taken on trust. It keeps `owner` alive."""
+        """Return a buffer of bytes over memory that something else allocated on this device.
+
+        Args:
+            ptr: The address. Nothing checks that the memory is there.
+            nbytes: The size in bytes.
+            owner: An object to keep alive for as long as the memory is in use.
+        """
         nbytes = whole_number(nbytes, "nbytes")
         allocation = Allocation(self._holds, whole_number(ptr, "ptr", 1), nbytes, (owner,))
         return DeviceBuffer(self, allocation, allocation.address, (nbytes,), np.dtype(np.uint8))
 
     def open_ipc(self, handle: IpcHandle) -> DeviceBuffer:
-        """The memory that `export_ipc` named, to read and write. Close it to let it be reused."""
+        """Open the memory that `DeviceBuffer.export_ipc` named, to read and write.
+
+        The exporter cannot reuse the memory until the returned buffer is closed or dropped.
+
+        Raises:
+            IpcError: The handle is for another device, its buffer has been freed, or its process
+                has ended or cannot be reached.
+        """
         if not isinstance(handle, IpcHandle):
             raise TypeError(f"A {type(handle).__name__} is no handle. Make one with IpcHandle.")
         ticket, origin, offset, shape, dtype = handle._contents
@@ -179,6 +265,7 @@ class Device:
         return Allocation(self._holds, lease.address, nbytes, lease)
 
     def _wrap(self, array: DeviceArray, arrival: Event | None) -> DeviceBuffer:
+        """Return a buffer over a contiguous array, whose data is ready after `arrival`."""
         if not array.flags.c_contiguous:
             raise ValueError("The array is strided. Pass a contiguous one.")
         allocation = Allocation(self._holds, self._backend.address(array), array.nbytes, array)
@@ -220,7 +307,11 @@ class Device:
         return contiguous, end
 
     def _borrow(self, array: object) -> tuple[DeviceArray, Event] | None:
-        """A buffer or a GPU's array, and the event after which it is written; if it lies here."""
+        """Return a view of a buffer or a GPU's array, and the event after which its data is ready.
+
+        The result is `None` if the memory is not this device's. The view may be strided. The
+        caller must keep it until its own work on the view has ended.
+        """
         if isinstance(array, DeviceBuffer):
             return array._lend() if array.device is self else None
         return self._backend.borrow(array)
@@ -228,23 +319,43 @@ class Device:
     # Accounts
 
     def memory_stats(self, *, pinned: bool = False) -> MemoryStats:
-        """The accounts of this device's memory, or of the pinned host memory that serves it."""
+        """Return the counts of this device's cache. On a GPU, it may wait for the device.
+
+        Args:
+            pinned: Report on the pinned host memory that serves this device instead.
+        """
         self._holds.settle()
         return self._cache(pinned).stats()
 
     def preallocate(self, nbytes: int, count: int = 1, *, pinned: bool = False) -> None:
-        """Cache blocks for `count` buffers of that size, raising the cache's limit if need be."""
+        """Fill the cache, so that later allocations need not ask the system.
+
+        The cache's limit is raised if the blocks would not fit under it.
+
+        Args:
+            nbytes: The size of each buffer to come, in bytes.
+            count: How many of them will be alive at once.
+            pinned: Prepare for `allocate_pinned` instead of `allocate` and `upload`.
+
+        Raises:
+            OutOfMemory: There is not that much memory.
+        """
         nbytes, count = whole_number(nbytes, "nbytes"), whole_number(count, "count")
         held = [self._allocate(nbytes, pinned) for _ in range(count)]
         cache = self._cache(pinned)
         cache.limit(max(cache.idle_limit, len(held) * size_class(nbytes)))
 
     def set_cache_limit(self, nbytes: int, *, pinned: bool = False) -> None:
-        """Keep at most this many idle bytes. At first it is a quarter of the memory."""
+        """Limit the idle memory that the cache keeps, and free what is over the limit.
+
+        Args:
+            nbytes: The most idle bytes. At first it is a quarter of the memory.
+            pinned: Limit the cache of pinned host memory instead.
+        """
         self._cache(pinned).limit(whole_number(nbytes, "nbytes"))
 
     def trim(self) -> None:
-        """Give all idle device and pinned memory back to the system."""
+        """Wait for queued copies, and give all idle device and pinned memory back to the system."""
         self._holds.settle(wait=True)
         self._device_cache.trim()
         self._host_cache.trim()
@@ -258,23 +369,49 @@ class Device:
 
 
 class PinnedBuffer(BaseBuffer[Device]):
-    """Host memory that a device copies at full speed, from `Device.allocate_pinned`."""
+    """Host memory that a device copies at full speed, from `Device.allocate_pinned`.
+
+    It is contiguous and typed, and is freed as a `DeviceBuffer` is. Its `array` is always NumPy's.
+
+    Example:
+        >>> device = vpp.get_device()
+        >>> staging = device.allocate_pinned(3, np.int32)
+        >>> staging.array[:] = 7
+        >>> buffer = device.upload(staging, stream=device.create_stream())
+        >>> buffer.to_numpy().tolist()
+        [7, 7, 7]
+    """
 
     __slots__ = ()
 
 
 class DeviceBuffer(BaseBuffer[Device]):
-    """Memory on a device, from `Device.allocate`, `upload`, `borrow` or `open_ipc`.
+    """Contiguous, typed memory on a device.
 
-    It is freed once it, its slices and the arrays over them are all dropped or closed, and no
-    stream or process still uses it.
+    It comes from `Device.allocate`, `upload`, `borrow`, `foreign_buffer` or `open_ipc`. The memory
+    is freed once the buffer, its slices and the arrays over them are all dropped or closed, and
+    no stream or process still uses it. Other libraries take it without a copy, by DLPack or an
+    array interface.
+
+    Example:
+        >>> with vpp.get_device().upload(np.arange(4)) as buffer:
+        ...     buffer[:2].copy_from(buffer[2:])
+        ...     buffer.to_numpy().tolist()
+        [2, 3, 2, 3]
     """
 
     __slots__ = ()
 
     def export_ipc(self) -> IpcHandle:
-        """Wait for the device, and return a handle that is good while this memory is held."""
-        allocation = self._open()
+        """Wait for the device, and return a handle that other processes pass to `open_ipc`.
+
+        Keep this buffer until the handle has been opened. On a GPU, this process must also
+        outlive every use of the memory.
+
+        Raises:
+            UsageError: The buffer is closed, or its memory is borrowed.
+        """
+        allocation = self._live_allocation()
         ticket = allocation.export()
         allocation.wait()
         self._device._backend.synchronize()
@@ -287,8 +424,9 @@ class DeviceBuffer(BaseBuffer[Device]):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not self._gpu():
             raise AttributeError("Only a buffer on a GPU has __cuda_array_interface__.")
-        self._lent = self._open()  # the consumer keeps this object, which may then be closed
-        self._lent.wait()  # and may ignore the stream
+        # The consumer keeps only this object alive, so the memory must survive a `close`.
+        self._lent = self._live_allocation()
+        self._lent.wait()  # a consumer is free to ignore the interface's stream
         return dict(self._device._backend.call(getattr, self.array, "__cuda_array_interface__"))
 
     def _gpu(self) -> Backend | None:
@@ -296,9 +434,9 @@ class DeviceBuffer(BaseBuffer[Device]):
         return None if backend.xp is np else backend
 
     def _lend(self) -> tuple[DeviceArray, Event]:
-        """For the runtime, which holds the array until its work on it has ended."""
+        """Do `Device._borrow` for a buffer. Unlike `array`, this does not expose the memory."""
         stream = self._device._backend.caller_stream()
-        self._open().precede(stream)
+        self._live_allocation().precede(stream)
         return self._as_array(), stream.record()
 
 
@@ -307,7 +445,7 @@ _lock = threading.Lock()
 
 
 def _forget_devices() -> None:
-    """A forked child starts afresh: another thread may have been inside a cache."""
+    """Make a forked child open its devices anew, since another thread may have held a lock."""
     global _lock
     _lock = threading.Lock()
     _devices.clear()
@@ -317,6 +455,7 @@ os.register_at_fork(after_in_child=_forget_devices)
 
 
 def open_device(kind: str, index: int) -> Device:
+    """Return this process's one object for a device, and open the device at the first call."""
     with _lock:
         if (kind, index) not in _devices:
             _devices[kind, index] = Device(discovery.open_backend(kind, index))

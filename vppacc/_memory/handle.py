@@ -16,6 +16,8 @@ _CHECKSUM_BYTES = 4
 
 
 class Contents(NamedTuple):
+    """What a handle says: the exported block, and where the buffer lies in it."""
+
     ticket: Ticket
     device: str
     offset: int
@@ -47,9 +49,24 @@ def _unpack(data: bytes) -> Contents:
 
 
 class IpcHandle:
-    """Names a buffer to other processes: see `DeviceBuffer.export_ipc` and `Device.open_ipc`.
+    """A small value that names a buffer to other processes.
 
-    Pickle it, or send `bytes(handle)` and make `IpcHandle(data)` of that.
+    `DeviceBuffer.export_ipc` makes one, and `Device.open_ipc` opens it. Send it pickled, or as
+    `bytes(handle)`. It does not keep the buffer alive.
+
+    Args:
+        data: The result of `bytes(handle)`.
+
+    Raises:
+        IpcError: `data` is damaged, or comes from a version of vppacc with another layout.
+
+    Example:
+        >>> buffer = vpp.get_device().upload(b"shared")
+        >>> message = bytes(buffer.export_ipc())
+        >>> handle = vpp.IpcHandle(message)  # usually in another process
+        >>> with vpp.get_device(handle.device).open_ipc(handle) as shared:
+        ...     shared.to_numpy().tobytes()
+        b'shared'
     """
 
     __slots__ = ("_contents", "_data")

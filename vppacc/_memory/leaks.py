@@ -14,7 +14,15 @@ _NOT_THE_USERS = sys.stdlib_module_names | {"vppacc"}
 
 
 class Leak(NamedTuple):
-    """A live allocation, with the line that asked for it."""
+    """An allocation that is still alive.
+
+    Attributes:
+        nbytes: The size that was asked for, in bytes.
+        device: The name of its device.
+        pinned: Whether it is pinned host memory.
+        filename: The file of the code that asked for it.
+        lineno: The line in that file.
+    """
 
     nbytes: int
     device: str
@@ -29,7 +37,12 @@ class Leak(NamedTuple):
 
 
 class LeakError(Error):
-    """Memory that was allocated under `leak_check` outlived it. `leaks` lists each allocation."""
+    """Memory that was allocated under `leak_check` outlived the check.
+
+    Attributes:
+        leaks: One entry for each allocation, with its `nbytes`, `device` and `pinned`, and the
+            `filename` and `lineno` of the code that asked for it.
+    """
 
     def __init__(self, leaks: list[Leak]) -> None:
         super().__init__(leaks)
@@ -47,11 +60,11 @@ class LeakError(Error):
 
 Watch = dict[weakref.ref[object], Leak]
 watches: dict[int, Watch] = {}
-"""The checks that are on."""
+"""The live allocations of each leak check that is in progress."""
 
 
 def _users_frame(caller: FrameType) -> FrameType:
-    """The nearest frame of the user's. On the library's own threads there is only `caller`."""
+    """Return the nearest frame of user code, or `caller` on a thread that has none."""
     frame: FrameType | None = caller
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame = frame.f_back

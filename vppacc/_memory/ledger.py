@@ -37,6 +37,8 @@ class Ticket(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """An offer as it is written in the file. The token tells it from later ones there."""
+
     token: bytes
     address: int
     nbytes: int
@@ -87,7 +89,7 @@ class Offer:
 
     @property
     def done(self) -> bool:
-        """Once it is withdrawn: whether everyone has closed it."""
+        """Whether no process has the block open. Ask only after `withdraw`."""
         _, descriptor, position, _ = self.ticket
         if not self._vacated:
             holder = _lock_request(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, position)
@@ -98,7 +100,7 @@ class Offer:
 
 
 class Claim:
-    """An opener's side. The block is not reused until the last reference to this goes."""
+    """An opener's lock on an offer. The block is not reused while this object lives."""
 
     def __init__(self, ticket: Ticket) -> None:
         try:
@@ -114,7 +116,8 @@ class Claim:
                     "Keep the buffer until the handle has been opened."
                 )
             self.entry = Entry(*_ENTRY.unpack(found))
-            self._lock_holder = shared.Mapping(descriptor, 0, 1)  # costs no descriptor
+            # A mapping keeps the file open, and so locked, without using up a descriptor.
+            self._lock_holder = shared.Mapping(descriptor, 0, 1)
         finally:
             os.close(descriptor)
 

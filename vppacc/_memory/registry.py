@@ -20,6 +20,7 @@ _ALL_GPUS = "cuda:all"
 
 @functools.cache
 def _automatic() -> str:
+    """Choose the device for `"auto"`. Warn if there is a driver but no GPU can be used."""
     try:
         if discovery.gpu_is_plausible() and discovery.gpu_count():
             return get_device("cuda").name
@@ -30,9 +31,20 @@ def _automatic() -> str:
 
 
 def get_device(spec: str | Device | None = None) -> Device:
-    """Open `"auto"`, `"cpu"`, `"emu"`, `"emu:N"`, `"cuda"` or `"cuda:N"`.
+    """Return a device, and open it if this is its first use.
 
-    `None` is the first device that `VPPACC_DEVICE` names, else `"auto"`: the first GPU, or the CPU.
+    Args:
+        spec: `"cpu"`, `"emu"`, `"emu:N"`, `"cuda"`, `"cuda:N"`, a `Device`, or `"auto"` for the
+            first GPU if there is one, else the CPU. `None` means the first device that the
+            environment variable `VPPACC_DEVICE` names, else `"auto"`.
+
+    Raises:
+        DeviceError: That GPU is missing, or CuPy or the driver does not work.
+        ValueError: The name is none of these.
+
+    Example:
+        >>> vpp.get_device("emu").name
+        'emu:0'
     """
     if isinstance(spec, Device):
         return spec
@@ -58,7 +70,7 @@ def get_devices(spec: DeviceSpec = None) -> list[Device]:
     found: list[Device] = []
     for item in spec if isinstance(spec, Iterable) else [spec]:
         if item == _ALL_GPUS:
-            # With no GPU, opening the first one gives the reason.
+            # With no GPU, trying to open the first raises an error that says why.
             found += [open_device("cuda", index) for index in range(discovery.gpu_count() or 1)]
         else:
             found.append(get_device(item))
@@ -70,7 +82,14 @@ def get_devices(spec: DeviceSpec = None) -> list[Device]:
 
 
 def devices() -> list[Device]:
-    """The usable GPUs, then `cpu` and `emu`. `get_device("cuda")` says why a GPU is missing."""
+    """Return the usable GPUs, then `cpu` and `emu`.
+
+    If a GPU is missing from the list, `get_device("cuda")` raises an error that says why.
+
+    Example:
+        >>> [device.kind for device in vpp.devices()][-2:]
+        ['cpu', 'emu']
+    """
     try:
         gpus = get_devices(_ALL_GPUS)
     except DeviceError:

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from importlib.util import source_hash  # hashlib takes longer to import than a hit takes in all
+from importlib.util import source_hash  # importing hashlib takes longer than a whole cache hit
 from pathlib import Path
 
 from vppacc._errors import CompileError
@@ -44,7 +44,7 @@ def load_library(
     with contextlib.suppress(OSError):  # missing or damaged: build it again
         return ctypes.CDLL(str(_library_path(cache, key, _recorded_headers(cache, key))))
 
-    from vppacc._simt import compiler as toolchain  # a hit needs neither it nor its imports
+    from vppacc._simt import compiler as toolchain  # slow, and not needed on a cache hit
 
     with toolchain.build(compiler, files, flags, link_flags, INCLUDE) as (library, headers):
         try:

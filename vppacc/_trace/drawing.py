@@ -44,9 +44,24 @@ def draw_trace(
     start: float = 0.0,
     stop: float | None = None,
 ) -> None:
-    """Draw a file that `vpp.trace` wrote. The extension of `picture` gives its format.
+    """Draw a trace as a timeline for each accelerator, above its memory use.
 
-    `start` and `stop` choose a part, in seconds from the first span. Needs the `plot` extra.
+    It needs matplotlib, from the extra `plot`.
+
+    Args:
+        trace: A file that `vpp.trace` wrote.
+        picture: The file to write. Its extension, such as `.png` or `.svg`, gives the format.
+        start: Where to begin, in seconds from the first span.
+        stop: Where to end, in the same seconds. By default, at the end of the last span.
+
+    Raises:
+        ImportError: matplotlib is not installed.
+        ValueError: The file is no trace, has no spans or too many rows, or `start` and `stop`
+            choose no part of it.
+
+    Example::
+
+        vpp.draw_trace("run.json", "run.png", stop=0.05)
     """
     try:
         from matplotlib.figure import Figure

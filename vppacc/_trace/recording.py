@@ -16,9 +16,22 @@ _started: dict[tuple[int, str], object] = {}
 
 @contextlib.contextmanager
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Record what this process's accelerators do during the block, as Chrome trace JSON.
+    """Record what this process's accelerators do during a `with` block.
 
-    The file is written as the block runs, and is complete however the block ends.
+    The file is Chrome trace JSON, for Perfetto or `draw_trace`. It is written as the block runs,
+    and is complete however the block ends. Setting `VPPACC_TRACE=path` traces a whole program.
+
+    Args:
+        path: The file to write. One that exists is replaced.
+
+    Raises:
+        OSError: The file cannot be opened or written.
+        UsageError: Another trace is writing to the same file.
+
+    Example::
+
+        with vpp.trace("run.json"), MyAccelerator() as acc:
+            results = list(acc.map(batches))
     """
     from vppacc._trace.writer import Writer  # keeps `import vppacc` quick
 
@@ -58,7 +71,7 @@ def _trace_until_exit(path: str) -> None:
     own_path = f"{stem}.{os.getpid()}{extension}"
     try:
         writer = Writer(path if _claim(path) else own_path)
-    except UsageError:  # a sibling has it, as under a launcher of ranks
+    except UsageError:  # a sibling process has the file, as happens under mpirun or torchrun
         writer = Writer(own_path)
     Finalize(None, writer.close, exitpriority=0)  # forked workers leave without `atexit`
 
@@ -72,5 +85,6 @@ def _claim(path: str) -> bool:
     return True
 
 
-if os.environ.get("VPPACC_TRACE"):  # now, since children may make the first accelerator
+# Claim the path at import, because a child process may make an accelerator before this one does.
+if os.environ.get("VPPACC_TRACE"):
     _claim(os.environ["VPPACC_TRACE"])

@@ -15,7 +15,8 @@ EPOCH = perf_counter()
 """Time 0 of every trace, so that no span starts before it."""
 
 Record: TypeAlias = tuple[float, float, "Subject", str, str, int, int]
-"""Start, end, whose, a stage or `MEMORY` or `COPIED`, where, iteration, bytes."""
+"""The start and end in seconds, the accelerator, the kind (a stage, `MEMORY` or `COPIED`), the
+name of the stream, thread or device, the iteration's index, and a number of bytes."""
 
 listeners: list[Callable[[Record], None]] = []
 """One for each open trace. Hot paths test this before they call a `Subject`."""

@@ -1,4 +1,8 @@
-"""Arrow's C Device data interface: pyarrow exports the shadow, and its pointers are moved."""
+"""Arrow's C Device data interface.
+
+pyarrow exports the host's shadow of the data. Each pointer in that export is then changed to the
+same offset in device memory.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +63,10 @@ def _move_pointers(array: _Array, shadow: Shadow, base: int) -> None:
 
 
 def export(shadow: Shadow, layout: Any, options: dict[str, Any]) -> tuple[object, object]:
-    """The capsules for `layout`, an array or batch of the shadow's. pyarrow's release frees all."""
+    """Return the schema and array capsules for `layout`, an array or a batch in the shadow.
+
+    pyarrow's own release callback frees the export, and with it the hold on the device's memory.
+    """
     schema, capsule = layout.__arrow_c_device_array__(**options)
     device = shadow.data.device
     device.synchronize()  # so that the consumer needs no event

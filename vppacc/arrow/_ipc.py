@@ -21,7 +21,16 @@ def _write(batch: pa.RecordBatch, sink: Any) -> None:
 
 
 def write_batch(batch: pa.RecordBatch, device: str | vpp.Device | None = None) -> vpp.DeviceBuffer:
-    """A new buffer that holds the batch, its schema and its dictionaries as an IPC stream."""
+    """Copy a record batch into a new buffer, as an IPC stream with its schema and dictionaries.
+
+    Args:
+        batch: The batch, with columns of any Arrow type.
+        device: Where to put it, as for `vppacc.get_device`.
+
+    Raises:
+        OutOfMemory: The buffer cannot be allocated.
+        TypeError: `batch` is no `RecordBatch`. For a `Table`, write each of its `to_batches()`.
+    """
     if not isinstance(batch, pa.RecordBatch):
         raise TypeError(
             f"write_batch takes a pyarrow RecordBatch, not a {type(batch).__name__}. "
@@ -36,7 +45,16 @@ def write_batch(batch: pa.RecordBatch, device: str | vpp.Device | None = None) -
 
 
 def read_batches(buffer: vpp.DeviceBuffer) -> list[DeviceBatch]:
-    """Views of the batches of an IPC stream or file. Only their metadata crosses to the host."""
+    """Return views of all the batches in a buffer. Only their metadata is copied to the host.
+
+    Args:
+        buffer: An Arrow IPC stream or file. For another library's array, pass
+            `device.borrow(array)`.
+
+    Raises:
+        TypeError: `buffer` is no `DeviceBuffer`.
+        ValueError: The data is damaged, compressed or big-endian, or has dictionary deltas.
+    """
     if not isinstance(buffer, vpp.DeviceBuffer):
         raise TypeError(f"A {type(buffer).__name__} is no DeviceBuffer. Use Device.upload first.")
     shadow = Shadow(buffer)
@@ -54,7 +72,18 @@ def read_batches(buffer: vpp.DeviceBuffer) -> list[DeviceBatch]:
 
 
 def read_batch(buffer: vpp.DeviceBuffer) -> DeviceBatch:
-    """A view of the one batch in a buffer, such as `write_batch` gives."""
+    """Return a view of the one batch in a buffer, such as `write_batch` gives.
+
+    Raises:
+        TypeError: `buffer` is no `DeviceBuffer`.
+        ValueError: It does not hold exactly one batch, or `read_batches` cannot read it.
+
+    Example:
+        >>> original = pa.record_batch({"cents": [250, 100]})
+        >>> batch = read_batch(write_batch(original))
+        >>> batch["cents"].values.to_numpy().tolist()
+        [250, 100]
+    """
     batches = read_batches(buffer)
     if len(batches) != 1:
         raise ValueError(f"The buffer holds {len(batches)} batches, not one. Use read_batches.")

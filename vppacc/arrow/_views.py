@@ -16,11 +16,12 @@ _SMALL_OFFSETS = (pa.types.is_list, pa.types.is_map, pa.types.is_binary, pa.type
 
 
 def _check_sizes(layout: pa.Array | pa.RecordBatch) -> None:
-    """pyarrow's reader trusts the metadata, and its accessors abort on a negative length."""
+    """Validate the sizes: pyarrow's reader does not, and its accessors abort on a bad one."""
     try:
         layout.validate()
     except pa.ArrowInvalid as error:
-        if "Last run end is 0" not in str(error):  # which is data, and so not in the shadow
+        # Run ends are data, which the shadow lacks, so that complaint is expected.
+        if "Last run end is 0" not in str(error):
             raise
 
 
@@ -49,7 +50,16 @@ def _item_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
 
 
 class DeviceColumn:
-    """One Arrow array in device memory. Its buffers keep that memory alive."""
+    """One Arrow array in device memory, from a `DeviceBatch`. `len()` is its number of rows.
+
+    Its buffers are views that keep the whole batch's memory alive.
+
+    Example:
+        >>> batch = arrow.read_batch(arrow.write_batch(pa.record_batch({"item": ["tea", "ham"]})))
+        >>> column = batch["item"]
+        >>> column.offsets.to_numpy().tolist(), column.values.to_numpy().tobytes()[:6]
+        ([0, 3, 6], b'teaham')
+    """
 
     def __init__(self, shadow: Shadow, layout: pa.Array) -> None:
         _check_sizes(layout)
@@ -72,14 +82,17 @@ class DeviceColumn:
 
     @property
     def device(self) -> vpp.Device:
+        """The device that holds the data."""
         return self._shadow.data.device
 
     @property
     def type(self) -> pa.DataType:
+        """The Arrow type of the rows."""
         return self._layout.type
 
     @property
     def null_count(self) -> int:
+        """The number of rows that are null."""
         return int(self._layout.null_count)
 
     @property
@@ -94,6 +107,7 @@ class DeviceColumn:
 
     @property
     def dictionary(self) -> DeviceColumn | None:
+        """The values that a dictionary column's indices refer to. `None` for other types."""
         return self._dictionary
 
     @property
@@ -105,9 +119,12 @@ class DeviceColumn:
 
     @property
     def values(self) -> vpp.DeviceBuffer:
-        """A fixed-width column's items, or a dictionary's indices; a null's item is arbitrary.
+        """A fixed-width column's items, or a dictionary's indices. A null's item is arbitrary.
 
         For strings and binaries it is their bytes, and for booleans their bits.
+
+        Raises:
+            TypeError: The type has no flat values, like a list. Use `children` or `buffers`.
         """
         kind = self._storage_type
         if (dtype := _item_dtype(kind)) is not None:
@@ -120,7 +137,11 @@ class DeviceColumn:
 
     @property
     def offsets(self) -> vpp.DeviceBuffer:
-        """Where each string, binary, list or map starts, and where the last one ends."""
+        """Where each string, binary, list or map starts, and where the last one ends.
+
+        Raises:
+            TypeError: The column has another type.
+        """
         if (dtype := self._offset_dtype()) is None:
             raise TypeError(f"A column of {self.type} has no offsets. Use its values or buffers.")
         if not len(self) and not len(self._bytes(1)):  # writers may leave the lone zero out
@@ -142,7 +163,7 @@ class DeviceColumn:
         return piece.view(dtype.base, (count, *dtype.shape))
 
     def to_pyarrow(self) -> pa.Array:
-        """A copy on the host."""
+        """Copy the column to the host, as a pyarrow array."""
         kind, rows, nulls = self._storage_type, len(self), self.null_count
         buffers = [None if b is None else pa.py_buffer(b.to_numpy()) for b in self._buffers]
         if self._dictionary is not None:
@@ -156,11 +177,15 @@ class DeviceColumn:
     def __arrow_c_device_array__(
         self, requested_schema: object = None, **options: Any
     ) -> tuple[object, object]:
+        """Wait for the device, and export this without a copy by Arrow's C Device interface."""
         return _c_device.export(self._shadow, self._layout, options)
 
 
 class DeviceBatch:
-    """A record batch in device memory. `batch["name"]` and `batch[0]` are its columns."""
+    """A record batch in device memory, from `read_batch` or `read_batches`.
+
+    `batch["name"]` and `batch[0]` are its columns. It keeps the buffer's memory alive.
+    """
 
     def __init__(self, shadow: Shadow, layout: pa.RecordBatch) -> None:
         _check_sizes(layout)
@@ -173,21 +198,31 @@ class DeviceBatch:
 
     @property
     def device(self) -> vpp.Device:
+        """The device that holds the data."""
         return self._shadow.data.device
 
     @property
     def schema(self) -> pa.Schema:
+        """The names and types of the columns."""
         return self._layout.schema
 
     @property
     def num_rows(self) -> int:
+        """The number of rows."""
         return int(self._layout.num_rows)
 
     @property
     def columns(self) -> list[DeviceColumn]:
+        """The columns, in the schema's order."""
         return list(self._columns)
 
     def __getitem__(self, key: int | str) -> DeviceColumn:
+        """Return a column by its position or its name.
+
+        Raises:
+            IndexError: There is no column at that position.
+            KeyError: No column has that name, or several have.
+        """
         if not isinstance(key, str):
             return self._columns[key]
         found = self.schema.get_all_field_indices(key)
@@ -196,13 +231,14 @@ class DeviceBatch:
         return self._columns[int(found[0])]
 
     def to_pyarrow(self) -> pa.RecordBatch:
-        """A copy on the host."""
+        """Copy the batch to the host, as a pyarrow record batch."""
         if not self._columns:
-            return self._layout.select([])  # which alone keeps the number of rows
+            return self._layout.select([])  # `from_arrays` would lose the number of rows
         arrays = [column.to_pyarrow() for column in self._columns]
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
     def __arrow_c_device_array__(
         self, requested_schema: object = None, **options: Any
     ) -> tuple[object, object]:
+        """Wait for the device, and export this without a copy by Arrow's C Device interface."""
         return _c_device.export(self._shadow, self._layout, options)

@@ -24,7 +24,14 @@ _Accelerator = TypeVar("_Accelerator", bound=vpp.VPP_ACC)
 
 @dataclass(frozen=True)
 class Outcome(Generic[_Item]):
-    """How one item fared."""
+    """What became of one item.
+
+    Attributes:
+        item: The item, as it was given to `run`.
+        result: What `work` gave for it. `None` if it failed or was skipped.
+        error: The exception, if it failed.
+        skipped: Whether `skip` left it out.
+    """
 
     item: _Item
     result: Any = None
@@ -34,7 +41,13 @@ class Outcome(Generic[_Item]):
 
 @dataclass
 class Summary(Generic[_Item]):
-    """How all the items fared. It prints as the counts, and a line for each failure."""
+    """What became of all the items. It prints as the counts, and a line for each failure.
+
+    Attributes:
+        done: The number of items that succeeded.
+        skipped: The number that `skip` left out.
+        failures: The outcome of each item that failed.
+    """
 
     done: int = 0
     skipped: int = 0
@@ -55,14 +68,40 @@ def run(
     on_outcome: Callable[[Outcome[_Item]], object] | None = None,
     items_per_task: int | None = None,
 ) -> Summary[_Item]:
-    """Put `items`, taken lazily, through one `accelerator()` on each worker of `client`.
+    """Put items through one accelerator on each worker of a Dask cluster, and wait for them all.
 
-    `work(acc, some_items)` runs on a worker. It gives each item's result, in order, once that
-    item is complete, or `None` for all. An item fails alone if its result is an exception, if it
-    makes `work` raise, or if it brings its worker down. Any item may be done more than once.
+    An item fails, without stopping the others, if its result is an exception, if it makes `work`
+    raise, or if it brings its worker down. Any item may be done more than once. Every
+    `pathlib.Path` that goes to a worker, in an item or with `work`, is made absolute first.
 
-    `skip` and `on_outcome` are called here, on this thread. Every `pathlib.Path` that goes to a
-    worker, in an item or with `work`, is made absolute first.
+    Args:
+        client: A blocking Dask client.
+        accelerator: Called with no arguments on each worker, to make its accelerator.
+        work: Called on a worker as `work(acc, some_items)`. It gives each item's result, in
+            order, once that item is complete; or it returns `None` for all of them.
+        items: Small values, such as file names. They are taken as workers need them.
+        skip: Called on this thread with each item. A true result leaves the item out.
+        on_outcome: Called on this thread with each item's `Outcome`, as it becomes known.
+        items_per_task: The number of items in a Dask task. By default it adapts, so that a task
+            takes about a second.
+
+    Returns:
+        The counts, and the failures.
+
+    Raises:
+        DeviceError: A worker lost its GPU and cannot be restarted, or workers keep losing theirs
+            before any item has finished.
+        TypeError: The client is asynchronous, or `items` is one string.
+        UsageError: `work` gave too few or too many results.
+        ValueError: `items_per_task` is less than 1.
+
+    Example::
+
+        def work(acc, paths):
+            return acc.map(np.load(path) for path in paths)
+
+        with Client("tcp://scheduler:8786") as client:
+            print(cluster.run(client, MyAccelerator, work, Path("data").glob("*.npy")))
     """
     if client.asynchronous:
         raise TypeError(

@@ -157,7 +157,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _pack(value: object) -> bytes:
-    """As bytes, since Dask would take a tuple for a task, and a string for a task's key."""
+    """Pickle a value, since Dask would mistake a tuple for a task, and a string for a key."""
     packed = io.BytesIO()
     _Packer(packed).dump(value)
     return packed.getvalue()

@@ -48,7 +48,10 @@ class _Slot:
         self._program: tuple[vpp.VPP_ACC, Work] | None = None
 
     def load(self, run_id: str, program: bytes) -> tuple[vpp.VPP_ACC, Work]:
-        """Another run's accelerator makes way: its client may have died, and memory is scarce."""
+        """Return the run's accelerator and its `work`, and make them at the run's first task.
+
+        Another run's accelerator is closed first: its client may have died, and memory is scarce.
+        """
         if self._program is None or self._run_id != run_id:
             self._unload()
             accelerator, work = pickle.loads(program)
@@ -56,7 +59,7 @@ class _Slot:
         return self._program
 
     def unload_if_ended(self) -> None:
-        """If a task holds the lock, this is left to that task."""
+        """Close the accelerator if its run has ended. A task that holds the lock does so later."""
         if self._run_id in self.ended_runs and self.lock.acquire(blocking=False):
             try:
                 self._unload()
@@ -79,7 +82,7 @@ def end_run(run_id: str, dask_worker: Worker) -> None:
 
 
 def run_task(run_id: str, program: bytes, items: bytes) -> Report:
-    """What is an item's fault is in the report. Anything else is raised, for Dask to retry."""
+    """Do a task's items and report their errors. Other errors are raised, for Dask to retry."""
     worker = get_worker()
     slot = _slots.setdefault(worker, _Slot())
     results: list[Any] = []
@@ -102,7 +105,7 @@ def run_task(run_id: str, program: bytes, items: bytes) -> Report:
 
 
 class _Miscount(vpp.UsageError):
-    """The fault of `work`, not of an item."""
+    """`work` gave the wrong number of results. That ends the run, since no item is to blame."""
 
 
 @dataclass
@@ -163,7 +166,7 @@ class _Attempts:
         self._check_devices()
 
     def _check_devices(self) -> None:
-        """Raise if a context is lost, whatever `work` has made of that."""
+        """Raise `DeviceError` if a GPU's context is lost, even if `work` caught that error."""
         for device in self.acc.devices:
             _ = device.free_memory
 
@@ -178,7 +181,7 @@ def _closing(results: Iterator[Any]) -> Iterator[Iterator[Any]]:
 
 
 def _portable(error: Any) -> Any:
-    """A copy that is sure to reach the client, with the traceback, which holds buffers, as text."""
+    """Copy an error for the client. The traceback, which holds buffers, becomes a text note."""
     try:
         copy = pickle.loads(cloudpickle.dumps(error))
     except Exception:

@@ -15,9 +15,19 @@ from vppacc._memory.leaks import LeakError, Watch, watches
 
 @contextlib.contextmanager
 def leak_check() -> Iterator[None]:
-    """Raise `LeakError` at the block's end if memory that any thread allocated in it is alive.
+    """Check that all memory allocated in a `with` block has been freed by its end.
 
-    It covers buffers, an accelerator's memory, and the results that are kept from one.
+    It covers every thread's buffers, accelerators' memory, and the results kept from them. Setting
+    `VPPACC_LEAK_CHECK=1` checks a whole program, and reports on standard error at exit.
+
+    Raises:
+        LeakError: Some of the memory is still alive. If the block itself raises, nothing is
+            checked.
+
+    Example:
+        >>> with vpp.leak_check():
+        ...     with vpp.get_device().allocate(1000) as buffer:
+        ...         buffer.copy_from(bytes(1000))
     """
     watch: Watch = {}
     watches[id(watch)] = watch

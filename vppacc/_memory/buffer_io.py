@@ -14,7 +14,7 @@ from vppacc._memory.buffers import BaseBuffer
 from vppacc._memory.copying import host_array, is_on_gpu
 from vppacc._memory.device import DeviceBuffer
 
-_FIRST_LOOK = 256  # for a line's end; each further look is twice as long
+_FIRST_LOOK = 256  # bytes that `readline` fetches first; each further fetch is twice as long
 
 
 def _as_bytes(data: Any) -> Any:
@@ -36,14 +36,22 @@ class _BufferFile(io.BufferedIOBase):
             raise ValueError("I/O operation on closed file.")
 
     def seekable(self) -> bool:
+        """Return `True`."""
         self._check_open()
         return True
 
     def tell(self) -> int:
+        """Return the position, in bytes from the start of the buffer."""
         self._check_open()
         return self._position
 
     def seek(self, offset: SupportsIndex, whence: int = io.SEEK_SET, /) -> int:
+        """Move to a position, which may be past the end, and return it.
+
+        Args:
+            offset: A distance in bytes.
+            whence: Where it is from: 0 is the start, 1 the current position, and 2 the end.
+        """
         origins = {io.SEEK_CUR: self.tell(), io.SEEK_END: len(self._bytes)}
         if whence == io.SEEK_SET:
             position = whole_number(offset, "A position")
@@ -57,7 +65,7 @@ class _BufferFile(io.BufferedIOBase):
         return position
 
     def close(self) -> None:
-        """The buffer itself stays open."""
+        """Flush and close the file. The buffer itself stays open."""
         try:
             super().close()
         finally:
@@ -65,14 +73,28 @@ class _BufferFile(io.BufferedIOBase):
 
 
 class BufferReader(_BufferFile):
-    """Reads a buffer as a binary file."""
+    """A seekable binary file that reads a buffer's bytes.
+
+    Args:
+        buffer: The buffer to read. Its memory is kept alive until the reader is closed.
+
+    Example:
+        >>> with vpp.BufferReader(vpp.get_device().upload(b"head, body")) as reader:
+        ...     reader.read(6), reader.read_slice().nbytes
+        (b'head, ', 4)
+    """
 
     def readable(self) -> bool:
+        """Return `True`."""
         self._check_open()
         return True
 
     def read_slice(self, size: SupportsIndex | None = -1, /) -> DeviceBuffer:
-        """The next `size` bytes, or all that are left, where they lie: nothing is copied."""
+        """Return the next bytes as a buffer over the same memory. Nothing is copied.
+
+        Args:
+            size: The most bytes to take. `None` or a negative number takes all that are left.
+        """
         start = self.tell()
         size = -1 if size is None else operator.index(size)
         piece = self._bytes[start : None if size < 0 else start + size]
@@ -80,12 +102,19 @@ class BufferReader(_BufferFile):
         return piece
 
     def read(self, size: SupportsIndex | None = -1, /) -> bytes:
+        """Copy up to `size` bytes to the host; by default, all that are left."""
         return self.read_slice(size).to_numpy().tobytes()
 
     def read1(self, size: SupportsIndex | None = -1, /) -> bytes:
+        """Do the same as `read`."""
         return self.read(size)
 
     def readinto(self, target: Any, /) -> int:
+        """Fill `target` as far as the remaining bytes go, and return how many were copied.
+
+        Args:
+            target: A `bytearray`, or a writable, contiguous array or buffer of any device.
+        """
         self._check_open()
         if is_on_gpu(target):
             if not isinstance(target, BaseBuffer):
@@ -100,6 +129,7 @@ class BufferReader(_BufferFile):
         return len(piece)
 
     def readline(self, size: SupportsIndex | None = -1, /) -> bytes:
+        """Copy the bytes up to and including the next newline, but at most `size`, to the host."""
         start = self.tell()
         rest = self.read_slice(size)
         line = bytearray()
@@ -112,9 +142,23 @@ class BufferReader(_BufferFile):
 
 
 class BufferWriter(_BufferFile):
-    """Writes a buffer as a binary file that cannot grow.
+    """A seekable binary file that writes into a buffer, and cannot grow beyond it.
 
-    Writes that are smaller than `buffer_size` gather in pinned memory until `flush` or `close`.
+    Args:
+        buffer: The buffer to write. Its memory is kept alive until the writer is closed.
+        buffer_size: Writes from the host of fewer bytes than this gather in pinned memory, until
+            that is full or until `flush`, `seek` or `close`. With 0, each is copied at once.
+
+    Raises:
+        ValueError: The buffer is read-only.
+
+    Example:
+        >>> buffer = vpp.get_device().allocate(4)
+        >>> with vpp.BufferWriter(buffer, buffer_size=4096) as writer:
+        ...     writer.write(b"ab") + writer.write(b"cd")
+        4
+        >>> buffer.to_numpy().tobytes()
+        b'abcd'
     """
 
     _gathered = 0  # the bytes just before the position that are yet to be copied
@@ -127,11 +171,17 @@ class BufferWriter(_BufferFile):
             self._pinned = buffer.device.allocate_pinned(self._room)
 
     def writable(self) -> bool:
+        """Return `True`."""
         self._check_open()
         return True
 
     def write(self, data: Any, /) -> int:
-        """Write bytes, an array or another buffer. One that does not fit writes nothing."""
+        """Write bytes, or an array or a buffer of any device, and return the number of bytes.
+
+        Raises:
+            OSError: The data does not fit (`ENOSPC`). Nothing has been written.
+            BufferError: `data` is a strided host array.
+        """
         start = self.tell()
         if not isinstance(data, BaseBuffer) and is_on_gpu(data):
             data = self._bytes.device._wrap_gpu_array(data, written=False)
@@ -156,6 +206,7 @@ class BufferWriter(_BufferFile):
         return size
 
     def flush(self) -> None:
+        """Copy the gathered writes into the buffer, and wait for that."""
         self._check_open()
         if self._gathered:
             end = self._position
@@ -163,6 +214,7 @@ class BufferWriter(_BufferFile):
             self._gathered = 0
 
     def close(self) -> None:
+        """Flush and close the file. The buffer itself stays open."""
         try:
             super().close()
         finally:
