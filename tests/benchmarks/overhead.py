@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.harness import ON_CPU, Figure, Unavailable, benchmark, peak_mib
-from tests.support import STAND_IN, child_env, run_python
+from tests.benchmarks.harness import ON_CPU, Figure, benchmark, peak_mib
+from tests.support import child_env
 
 DEPTH = 8
 
@@ -162,28 +162,3 @@ def start_up(bench):
     yield Figure("what import vppacc adds to NumPy's", imported, "ms", at_most=30)
     detail = f"{used / numpy:.2f}x NumPy's own {numpy:.0f} ms"
     yield Figure("with the first use of a name, which loads the rest", used, "ms", detail=detail)
-
-
-COUNT_CALLS = """
-from tests import fakegpu
-from tests.benchmarks.overhead import Idle, run_empty_iterations
-with Idle("cuda", ncu=2, depth=3) as acc:
-    def calls(count):
-        with fakegpu.install().record() as log:
-            run_empty_iterations(acc, count)
-        return log.counts
-    calls(20)
-    for name, count in (calls(120) - calls(20)).most_common():
-        print(name, round(count / 100))
-"""
-
-
-@benchmark
-def cuda_calls(bench):
-    """Counted on the stand-in, for an iteration with one input, one output and no launch."""
-    if not STAND_IN:
-        raise Unavailable("needs the GPU stand-in")
-    lines = run_python("-c", COUNT_CALLS).stdout.splitlines()
-    counts = {name: int(count) for name, count in map(str.split, lines) if int(count)}
-    detail = ", ".join(f"{count} {name}" for name, count in counts.items())
-    yield Figure("each iteration, on the stand-in", sum(counts.values()), "calls", detail=detail)

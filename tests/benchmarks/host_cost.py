@@ -1,0 +1,45 @@
+"""What the `cuda` back end costs the host: the floor that Python sets under any GPU's figure."""
+
+import json
+
+from tests.benchmarks.harness import Figure, Unavailable, benchmark
+from tests.support import STAND_IN, run_python
+
+CASES = {
+    "small": ("an iteration with 64 bytes in and out", 4),
+    "large": ("an iteration with 1 MiB in and out", None),
+    "map": ("an item of map that returns its small array", None),
+}
+KINDS_OF_CALL = {
+    "timed": "calls of 2 µs",
+    "free": "free calls",
+    "unmodelled": "calls left to the stand-in, whose time inflates ours",
+}
+
+
+def describe_calls(calls, count):
+    for kind, title in KINDS_OF_CALL.items():
+        if (total := sum(calls[kind].values()) / count) >= 0.05:
+            each = {name: round(made / count, 1) for name, made in calls[kind].items()}
+            names = ", ".join(f"{made:g} {name}" for name, made in each.items() if made)
+            yield f"{total:.1f} {title}: {names}"
+
+
+@benchmark
+def host_cost(bench):
+    """Timed in a model with no GPU, in which each copy, record and wait is 2 µs of C."""
+    if not STAND_IN:
+        raise Unavailable("needs the GPU stand-in")
+    child = ["-m", "tests.benchmarks._host_model", bench.folder, bench.size("full", "toy")]
+    measured = json.loads(run_python(*child, stand_in=False, timeout=600).stdout)
+    for case, (what, target) in CASES.items():
+        count, seconds, calls = (measured[case][key] for key in ("count", "seconds", "calls"))
+        assert calls["timed"].get("memcpyAsync"), "the back end's copies go round the model"
+        ours, peer = (seconds[name] / count * 1e6 for name in ("ours", "peer"))
+        detail = [f"{ours:.0f} against {peer:.0f} µs of the host", *describe_calls(calls, count)]
+        yield Figure(
+            f"in a model with no GPU, the host's cost of {what}, against a three-stream loop",
+            ours / peer,
+            at_most=target,
+            detail="; ".join(detail),
+        )
