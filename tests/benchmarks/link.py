@@ -1,14 +1,13 @@
 """Pinned batches to the GPU, through a copy kernel, and back: how much of the link is used."""
 
-import itertools
-
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.harness import Figure, benchmark
+from tests.benchmarks.harness import benchmark
+from tests.benchmarks.peers import BareLink, Threads, download, upload
+from tests.benchmarks.sweep import MIB, RING, checked_speeds, same_batches, sweep
 
-RING = 16  # distinct batches; more than any contender has in flight
-SLOTS = 4  # device buffers each way, for the loops that manage their own
+SLOTS = 4  # device buffers each way, for the three-stream loop
 
 
 class PassThrough(vpp.VPP_ACC):
@@ -19,108 +18,88 @@ class PassThrough(vpp.VPP_ACC):
 class Course:
     """The contenders. Each moves `count` batches, and returns what came back of the ring."""
 
-    def __init__(self, nbytes, count, acc):
+    def __init__(self, inputs, acc, threads):
         import cupy
         import cupyx
 
-        self.cupy, self.nbytes, self.acc = cupy, nbytes, acc
-        self.turns = [index % RING for index in range(count)]
-        self.inputs = [cupyx.empty_pinned(nbytes, np.uint8) for _ in range(RING)]
-        self.outputs = [cupyx.empty_pinned(nbytes, np.uint8) for _ in range(RING)]
-        for seed, batch in enumerate(self.inputs):
-            batch[:] = np.random.default_rng(seed).integers(256, size=nbytes, dtype=np.uint8)
-        self.loaded = [cupy.asarray(batch) for batch in self.inputs]
-        self.landed = [cupy.empty(nbytes, np.uint8) for _ in range(RING)]
-        self.processed = [cupy.empty(nbytes, np.uint8) for _ in range(SLOTS)]
+        self.cupy, self.inputs, self.acc, self.workers = cupy, inputs, acc, threads
+        self.outputs = [cupyx.zeros_like_pinned(batch) for batch in inputs]
+        self.slots = [tuple(cupy.empty((2, inputs[0].nbytes), np.uint8)) for _ in range(SLOTS)]
         self.streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
         self.events = [
             [cupy.cuda.Event(disable_timing=True) for _ in range(3)] for _ in range(SLOTS)
         ]
         self.pools = [acc.create_bufpool(way) for way in (vpp.input, vpp.output)]
-        cupy.cuda.Device().synchronize()
 
-    def ours(self):
+    def ours(self, count):
         acc, (src, dst) = self.acc, self.pools
 
-        def send(turn):
+        def send(index):
+            turn = index % RING
             acc.compute(acc.user_buf(src, self.inputs[turn]), acc.user_buf(dst, self.outputs[turn]))
 
-        acc.send_each(self.turns, send)
+        acc.send_each(range(count), send)
         acc.receive_all()
         acc.join()
         return self.outputs
 
-    def bare_copies(self):
-        """The link's limit: both ways at once, with no kernel and nothing to wait for."""
-        up, _, down = self.streams
-        for turn in self.turns:
-            self._upload(self.landed[turn], self.inputs[turn], up)
-            self._download(self.outputs[turn], self.loaded[turn], down)
-        up.synchronize()
-        down.synchronize()
-        return itertools.chain(self.outputs, map(self.cupy.asnumpy, self.landed))
+    def threads(self, count):
+        def step(worker, index):
+            upload(worker.source, self.inputs[index % RING], worker.stream)
+            worker.target[...] = worker.source
+            download(self.outputs[index % RING], worker.target, worker.stream)
+            worker.stream.synchronize()
 
-    def three_streams(self):
+        self.workers.share(count, step)
+        return self.outputs
+
+    def three_streams(self, count):
         """One thread that allocates nothing, and waits only to reuse a slot."""
         up, work, down = self.streams
         with work:
-            for index, turn in enumerate(self.turns):
-                slot = index % SLOTS
-                uploaded, computed, downloaded = self.events[slot]
+            for index in range(count):
+                source, target = self.slots[index % SLOTS]
+                uploaded, computed, downloaded = self.events[index % SLOTS]
                 downloaded.synchronize()
-                self._upload(self.landed[slot], self.inputs[turn], up)
+                upload(source, self.inputs[index % RING], up)
                 uploaded.record(up)
                 work.wait_event(uploaded)
-                self.processed[slot][...] = self.landed[slot]
+                target[...] = source
                 computed.record(work)
                 down.wait_event(computed)
-                self._download(self.outputs[turn], self.processed[slot], down)
+                download(self.outputs[index % RING], target, down)
                 downloaded.record(down)
         down.synchronize()
         return self.outputs
 
-    def plain_loop(self):
+    def plain_loop(self, count):
         results = [None] * RING
-        for turn in self.turns:
-            results[turn] = self.cupy.asarray(self.inputs[turn]).copy().get()
+        for index in range(count):
+            results[index % RING] = self.cupy.asarray(self.inputs[index % RING]).copy().get()
         return results
 
     def check(self, results):
-        """Then wipe the outputs, so that the next contender has to fill them again."""
-        matches = list(map(np.array_equal, results, itertools.cycle(self.inputs)))
-        assert len(matches) >= RING and all(matches), "a batch came back wrong"
-        for output in self.outputs:
-            output.fill(0)
+        """It wipes the results too, so that the next contender has to fill them again."""
+        right = same_batches(results, self.inputs)
+        list(self.workers.map(lambda result: result.fill(0), results))
+        return right
 
-    def _upload(self, target, source, stream):
-        target.data.copy_from_host_async(source.ctypes.data, self.nbytes, stream)
 
-    def _download(self, target, source, stream):
-        source.data.copy_to_host_async(target.ctypes.data, self.nbytes, stream)
+def race(bench, nbytes):
+    bare = BareLink(nbytes, both_ways=True)
+    with PassThrough("cuda") as acc, Threads(nbytes, staged=False) as threads:
+        course = Course(bare.inputs, acc, threads)
+        moves = [course.ours, course.threads, course.three_streams, course.plain_loop]
+        contenders = {move.__name__: (move, course.check) for move in moves}
+        return checked_speeds(bench, nbytes, bare_link=(bare.move, bare.check), **contenders)
+
+
+def targets(nbytes):
+    of_link = {"bare_link": 0.9} if nbytes >= 4 * MIB else {}
+    of_loops = {"three_streams": 0.95, "plain_loop": 2} if nbytes == 16 * MIB else {}
+    return of_link | of_loops
 
 
 @benchmark(gpu=True)
 def link(bench):
-    nbytes, count = bench.size((16 << 20, 512), toy=(4096, RING + SLOTS))
-    unchecked = []
-
-    def check():
-        while unchecked:
-            course.check(unchecked.pop())
-
-    with PassThrough("cuda") as acc:
-        course = Course(nbytes, count, acc)
-        contenders = [course.ours, course.bare_copies, course.three_streams, course.plain_loop]
-        turns = {move.__name__: lambda move=move: unchecked.append(move()) for move in contenders}
-        seconds = bench.race(rounds=3, before=check, **turns)
-        check()
-
-    speeds = {name: nbytes * count / taken / 1e9 for name, taken in seconds.items()}
-    yield Figure("pass-through, each way", speeds["ours"], "GB/s")
-    for name, peer, target in [
-        ("bare_copies", "bare two-way memcpyAsync", 0.9),
-        ("three_streams", "a three-stream CuPy loop", 0.95),
-        ("plain_loop", "the plain asarray/get loop", 2),
-    ]:
-        ratio, detail = speeds["ours"] / speeds[name], f"{speeds[name]:.1f} GB/s"
-        yield Figure(f"speed against {peer}", ratio, at_least=target, detail=detail)
+    yield from sweep(bench, race, targets)
