@@ -7,28 +7,17 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from functools import partial
 
 import numpy as np
 
 import vppacc as vpp
 from tests.benchmarks.harness import ON_CPU, Figure, Unavailable, benchmark, peak_mib
+from tests.benchmarks.silesia import silesia
 from vppacc.filters import lz4
 
 GIB = 1 << 30
 VPPACC = [sys.executable, "-m", "vppacc"]
-
-
-def silesia(bench, size):
-    """The corpus, over and over. LZ4 looks back 64 KiB, so the repeats do not help it."""
-    if bench.toy:
-        return np.resize(np.arange(5000) // 3, size).astype(np.uint8)
-    corpus = b""
-    for path in sorted((bench.data() / "silesia").glob("*.zip")):
-        with zipfile.ZipFile(path) as archive:
-            corpus += archive.read(path.stem)
-    return np.resize(np.frombuffer(corpus, np.uint8), size)
 
 
 def require_host_codec():
