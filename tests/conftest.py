@@ -1,6 +1,7 @@
 """Fixtures for every test. `cuda` is the machine's GPU if it has one, else the stand-in."""
 
 import gc
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests import fakegpu
 from tests.support import HAS_CUPY, REAL_GPU, STAND_IN, child_env, take_child_problems
 
 TIMEOUT_S = 120
+INSTALLED = any(importlib.metadata.distributions(name="vppacc"))
 PASSED = pytest.StashKey[bool]()
 GPU = fakegpu.install() if STAND_IN else None
 
@@ -28,12 +30,15 @@ settings.load_profile("vppacc")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu: needs a card; the stand-in will not do")
+    config.addinivalue_line("markers", "installed: needs vppacc's metadata, which a checkout lacks")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("real_gpu") and not REAL_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
+        if item.get_closest_marker("installed") and not INSTALLED:
+            item.add_marker(pytest.mark.skip(reason="needs vppacc to be installed"))
         if config.getoption("timeout") is None and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(TIMEOUT_S))
 

@@ -12,6 +12,7 @@ from tests.support import ROOT, run_python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC_MODULES = ["", ".arrow", ".cluster", ".filters", ".filters.file_filter", ".filters.lz4"]
 PUBLIC_MODULES += [".testing"]
+NEEDED_BY_SNIPPETS = {"compression.md": "lz4", "scaling.md": "distributed"}
 
 
 def snippets(page):
@@ -25,6 +26,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_a_pages_snippets_run_as_one_program(page, tmp_path):
+    pytest.importorskip(NEEDED_BY_SNIPPETS.get(page.name, "numpy"))
     (tmp_path / "page.py").write_text("\n".join(snippets(page)))
     done = run_python("page.py", device="cpu", stand_in=False, cwd=tmp_path, check=False)
     assert done.returncode == 0, done.stderr
@@ -40,6 +42,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_in_the_manual():
+    pytest.importorskip("distributed")
     words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
     modules = [importlib.import_module(f"vppacc{name}") for name in PUBLIC_MODULES]
     names = {name: getattr(module, name) for module in modules for name in module.__all__}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from tests.support import child_env
 from vppacc.filters import lz4
@@ -16,6 +17,7 @@ ITEMS = np.arange(500, dtype=np.int32) % 10
 
 
 def frame_of(data):
+    pytest.importorskip("lz4")
     lz4.compress_file(io.BytesIO(data), frame := io.BytesIO(), device="cpu")
     return frame.getvalue()
 

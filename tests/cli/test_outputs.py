@@ -57,6 +57,7 @@ def test_an_input_is_no_output_through_a_redirection(job, capsys, monkeypatch):
 
 
 def test_any_of_several_inputs_is_protected(capsys):
+    pytest.importorskip("lz4")
     for name in ("a", "a.lz4"):
         Path(name).write_bytes(b"data")
     assert "also the output" in refusal(capsys, "filter", "-f", "a", "a.lz4", "-o", "a.lz4")

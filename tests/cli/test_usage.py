@@ -45,6 +45,7 @@ def test_an_odd_name_works_and_is_shown_safely(job, name, shown, capsys):
 
 
 def test_files_may_come_between_options():
+    pytest.importorskip("lz4")
     for name in "ab":
         Path(name).write_text(name * 4)
     assert main(["filter", "a", "-o", "out", "b", "--drop", "-1", "a"]) == 0
@@ -108,6 +109,7 @@ def test_the_value_to_drop_is_read_as_typed(dtype, text, dropped):
         ("devices \x1b[2J", r"unrecognized arguments: \x1b[2J"),
     ],
 )
+@pytest.mark.installed
 def test_a_mistake_in_the_arguments_is_one_line_and_status_2(arguments, complaint, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
@@ -151,6 +153,7 @@ def test_a_thread_that_cannot_be_had_is_one_line(job, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["", "filter", "compress", "decompress", "devices", "bench"])
+@pytest.mark.installed
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])

@@ -50,6 +50,7 @@ def test_file_filter_as_a_script_replaces_nothing(tmp_path):
 
 
 def test_the_demo_finds_a_file_of_its_own_and_leaves_none(tmp_path):
+    pytest.importorskip("lz4")
     (scratch := tmp_path / "scratch").mkdir()
     printed = run_example("demo.py", cwd=scratch, env={"TMPDIR": str(scratch)}).stdout
     data = demo.default_file().read_bytes()
@@ -63,6 +64,8 @@ def test_the_demo_finds_a_file_of_its_own_and_leaves_none(tmp_path):
     ("data", "kept"), [(ITEMS.tobytes(), "2,571 of 12,000"), (b"", "0 of 0")], ids=["some", "empty"]
 )
 def test_the_demo_takes_any_file(everywhere, data, kept, tmp_path, capsys):
+    if os.environ["VPPACC_DEVICE"] == "cpu":
+        pytest.importorskip("lz4")
     (source := tmp_path / os.fsdecode(b"odd \xff\nname")).write_bytes(data)
     demo.main(source)
     printed = capsys.readouterr().out

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pytest
 
 from vppacc.filters import lz4
 from vppacc.filters.file_filter import filter_files
@@ -29,6 +30,7 @@ def test_the_filter_loses_nothing():
 
 
 def test_lz4_loses_nothing():
+    pytest.importorskip("lz4")
     lz4.compress_file(Trickle(DATA), frame := Trickle())
     lz4.decompress_file(Trickle(frame.store.getvalue()), copy := Trickle())
     assert copy.store.getvalue() == DATA
