@@ -24,30 +24,32 @@ class BareLink:
         import cupy
         import cupyx
 
-        self.cupy = cupy
         self.up, self.down = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
         self.inputs = ring_of_batches(nbytes, cupyx.empty_pinned)
         self.landed = [cupy.zeros(nbytes, np.uint8) for _ in range(RING)]
-        returned = self.inputs if both_ways else []
-        self.loaded = [cupy.asarray(batch) for batch in returned]
-        self.outputs = [cupyx.zeros_pinned(nbytes, np.uint8) for _ in returned]
+        self.loaded = [cupy.asarray(batch) for batch in self.inputs if both_ways]
+        self.outputs = [cupyx.zeros_pinned(nbytes, np.uint8) for _ in range(RING)]
         cupy.cuda.Device().synchronize()
 
     def move(self, count):
         for index in range(count):
             turn = index % RING
             upload(self.landed[turn], self.inputs[turn], self.up)
-            if self.outputs:
+            if self.loaded:
                 download(self.outputs[turn], self.loaded[turn], self.down)
         self.up.synchronize()
         self.down.synchronize()
 
     def check(self, _):
-        """Every turn makes the same copies, so what the last has left stands for them all."""
-        right = not self.outputs or same_batches(self.outputs, self.inputs)
-        for landed, batch in zip(self.landed, self.inputs, strict=True):
-            right &= bool((landed == self.cupy.asarray(batch)).all())
-        return right
+        """It wipes both sides too, so that the next turn has to fill them again."""
+        downloaded = not self.loaded or same_batches(self.outputs, self.inputs)
+        for landed, output in zip(self.landed, self.outputs, strict=True):
+            landed.get(out=output)
+        uploaded = same_batches(self.outputs, self.inputs)
+        for landed, output in zip(self.landed, self.outputs, strict=True):
+            landed.fill(0)
+            landed.get(out=output)  # The link wipes the host's side faster than the host can.
+        return uploaded and downloaded
 
 
 class Worker:
