@@ -1,8 +1,9 @@
-"""Run benchmarks and print their figures. The exit status is 1 if one misses its target."""
+"""Run benchmarks and print their figures. The status is 1 if one fails or misses its target."""
 
 import argparse
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import vppacc as vpp
@@ -35,6 +36,9 @@ def main():
                     missed |= not figure.met
         except Unavailable as reason:
             print(f"  not measured: {reason}")
+        except Exception:  # A card is hard to come by, so the other benchmarks still run.
+            print(f"  FAILED\n{traceback.format_exc()}", flush=True)
+            missed = True
     return missed
 
 
