@@ -26,11 +26,12 @@ LIMITS_S = {
     "versions": 15,
     "findings": 50,
     "tests": 160,
-    "benchmarks": 140,
     "inputs": 15,
     "examples": 65,
+    "benchmarks": 140,  # They run last, and also get the time that the other steps have left.
 }
 GRACE_S = 4  # for an interrupted command to print what it has
+TOTAL_S = sum(limit + GRACE_S for limit in LIMITS_S.values())
 REHEARSAL = "REHEARSAL on the stand-in: there is no GPU here, and nothing below is a GPU's result."
 SANITIZER = [
     "compute-sanitizer",
@@ -167,6 +168,7 @@ def check_examples(report, examples, scratch):
 
 
 def check(report, tests, examples):
+    deadline = time.monotonic() + TOTAL_S - GRACE_S
     env = child_env(stand_in=False)  # pytest brings its own
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
     workers = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
@@ -175,7 +177,6 @@ def check(report, tests, examples):
             "What only a card shows", *pytest, "-m", "real_gpu", "-svv", "-rs", env=env
         ),
         "tests": python("The test suite", *pytest, "-m", "not real_gpu", *workers, env=env),
-        "benchmarks": python("The GPU's benchmarks", "-m", "tests.benchmarks", "--gpu", env=env),
     }
     versions = [python("The card and the versions", "-c", VERSIONS, env=child_env())]
     if REAL_GPU:
@@ -185,6 +186,8 @@ def check(report, tests, examples):
         report.run(LIMITS_S[name], command)
     with tempfile.TemporaryDirectory() as scratch:
         check_examples(report, examples, Path(scratch))
+    benchmarks = python("The GPU's benchmarks", "-m", "tests.benchmarks", "--gpu", env=env)
+    report.run(int(deadline - time.monotonic()), benchmarks)
 
 
 def main():

@@ -10,7 +10,7 @@ from tests.support import REAL_GPU, ROOT, run_python
 
 
 def test_the_limits_add_up_to_under_eight_minutes():
-    assert sum(limit + gpu_check.GRACE_S for limit in gpu_check.LIMITS_S.values()) < 475
+    assert gpu_check.TOTAL_S < 475
 
 
 @pytest.mark.skipif(REAL_GPU, reason="there is a GPU")
