@@ -5,7 +5,10 @@ import gc
 import itertools
 import os
 import re
+import sys
 import threading
+import time
+import traceback
 from dataclasses import dataclass
 from unittest import mock
 
@@ -56,6 +59,50 @@ def bytes_in_use(devices):
 
 def our_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("vppacc-")}
+
+
+def threads_asleep_in(function):
+    """How many other threads stay at one point inside a function of that name, for a moment."""
+
+    def points():
+        stacks = map(traceback.extract_stack, sys._current_frames().values())
+        return [stack for stack in stacks if any(entry.name == function for entry in stack)]
+
+    before = points()
+    time.sleep(0.005)
+    return sum(stack in before for stack in points())
+
+
+@contextlib.contextmanager
+def at_point(nth, action):
+    """Call `action` on this thread at the `nth` point in the block where a signal handler could run.
+
+    Those are the start of a function, and the return of a built-in one. It yields a list, which has
+    an item once that point has been reached.
+    """
+    points, reached = itertools.count(-nth), []
+
+    def visit(frame, event, _):
+        is_point = event in ("call", "c_return") and not _is_exempt(frame)
+        if is_point and not next(points):
+            reached.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+            action()
+
+    sys.setprofile(visit)
+    try:
+        yield reached
+    finally:
+        sys.setprofile(None)
+
+
+def _is_exempt(frame):
+    """This module's own frames, and the stand-in's, since a real CUDA call runs no Python."""
+    while frame:
+        name = frame.f_code.co_filename
+        if name == __file__ or "fakegpu" in name:
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Trial:

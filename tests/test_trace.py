@@ -136,10 +136,12 @@ def test_an_empty_trace_replaces_a_longer_file(path):
 
 def test_events_reach_the_disk_while_it_is_open_and_hold_no_accelerator(path):
     with vpp.trace(path):
+        subjects = set()
+        listeners.append(note := lambda record: subjects.add(weakref.ref(record[2])))
         with Caller() as acc:
             run(acc, range(3), lambda _: acc.compute(nothing))
-        subject = weakref.ref(acc._VPP_ACC__core.pipeline.subject)
-        acc = None
+        listeners.remove(note)
+        [subject], acc = subjects, None
         deadline = time.monotonic() + PATIENCE_S
         while subject() or path.read_text().count('"name":"receive"') < 3:
             assert time.monotonic() < deadline

@@ -13,7 +13,7 @@ from vppacc._memory.ledger import IpcError
 from vppacc._memory.registry import devices, get_device
 from vppacc._runtime.accelerator import VPP_ACC
 from vppacc._runtime.buffer import Buffer
-from vppacc._runtime.futures import Future
+from vppacc._runtime.future import Future
 from vppacc._runtime.pools import BufferPool, Direction, FileMode
 from vppacc._runtime.stats import StageStats, Stats
 from vppacc._trace.drawing import draw_trace

@@ -12,7 +12,7 @@ import numpy as np
 import vppacc as vpp
 from tests.benchmarks.harness import Figure, Unavailable, benchmark
 from vppacc._files.moving import PIECE
-from vppacc._runtime.run import _MOST_READERS
+from vppacc._runtime.pipeline import _MOST_READERS
 
 BATCH = 4 * PIECE
 

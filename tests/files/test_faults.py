@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.files.kit import BLOCK, LARGE, Copier, contents, make, noise
-from vppacc._runtime import inbound, routing
+from vppacc._runtime import file_ranges
 
 
 def fill_disk_at(monkeypatch, name, size):
@@ -29,8 +29,8 @@ def test_reads_and_writes_of_7_bytes_at_a_time(acc, monkeypatch):
     monkeypatch.setattr(os, "preadv", lambda fd, into, at: preadv(fd, [into[0][:7]], at))
     monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:7], at))
     monkeypatch.setattr(os, "write", lambda fd, data: write(fd, data[:7]))
-    monkeypatch.setattr(inbound, "WORTH_A_THREAD", 200)
-    monkeypatch.setattr(routing, "_WORTH_GOING_DIRECT", 200)
+    monkeypatch.setattr(file_ranges, "WORTH_A_THREAD", 200)
+    monkeypatch.setattr(file_ranges, "_WORTH_GOING_DIRECT", 200)
     for size in (100, BLOCK + 1):
         data = make("in", size)
         acc.copy("in", "out")

@@ -14,7 +14,6 @@ import vppacc as vpp
 from tests import faults
 from tests.faults import Planted
 from tests.support import run_python
-from vppacc._runtime import futures as futures_module
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -277,13 +276,19 @@ def test_a_call_that_is_being_copied_when_close_comes_is_refused():
         acc.submit(same, Closing())
 
 
-def test_the_collector_may_end_a_map_in_the_middle_of_a_look_at_a_future():
+def test_the_collector_may_end_a_map_at_any_point_of_a_look_at_a_future():
+    def look():
+        future = acc.submit(int)
+        future.add_done_callback(same)
+        concurrent.futures.wait([future])
+        return future.result()
+
     with Apply() as acc:
-        results = acc.map(itertools.repeat(int))
-        next(results)
-        with futures_module._first_look:
-            results.close()
-        assert acc.submit(int).result() == 0
+        for nth in range(150):
+            results = acc.map(itertools.repeat(int))
+            next(results)
+            with faults.at_point(nth, results.close):
+                assert look() == 0
 
 
 def test_a_callback_that_exits_leaves_its_unit_alive(caplog):

@@ -226,10 +226,10 @@ def test_a_transferred_buffer_changes_for_its_new_owner_alone(device, direction,
 
 
 def test_a_stage_that_is_joined_while_it_passes_a_failure_on_still_passes_it_on(monkeypatch):
-    sweep, sent = Run._sweep, threading.Event()
+    sweep, sent = Run._retire_all, threading.Event()
 
-    def sweep_and_dawdle(run):
-        sweep(run)
+    def sweep_and_dawdle(*args):
+        sweep(*args)
         if "unit" in threading.current_thread().name:
             time.sleep(0.03)
 
@@ -241,7 +241,7 @@ def test_a_stage_that_is_joined_while_it_passes_a_failure_on_still_passes_it_on(
             sent.wait()
             time.sleep(0.2)
 
-    monkeypatch.setattr(Run, "_sweep", sweep_and_dawdle)
+    monkeypatch.setattr(Run, "_retire_all", sweep_and_dawdle)
     with Chain("cpu", itertools.count(), visit, depth=4) as chain:
         for stage in (1, 0, 2):
             with pytest.raises(Planted):

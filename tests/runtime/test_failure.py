@@ -218,7 +218,7 @@ def test_cancel_wakes_a_sender_that_waits_for_memory(device):
 def test_a_full_card_refuses_only_what_can_never_fit(gpu):
     received = []
     with Caller("cuda", depth=8) as acc:
-        acc.device._device_cache.trim()
+        acc.device.trim()
         gpu.limit_memory(3 << 20)
         too_much = gpu.memory_used() + (4 << 20)  # even if what earlier tests left is freed
         pool = acc.create_bufpool(vpp.remote)

@@ -97,7 +97,7 @@ def test_when_the_card_is_full_the_sender_waits_for_earlier_iterations(gpu):
     count = 3 << 18
     with Caller("cuda", depth=8) as acc:
         [scratch] = pools(acc, vpp.remote)
-        acc.device._device_cache.trim()
+        acc.device.trim()
         acc.xp.get_default_memory_pool().free_all_blocks()
         gpu.limit_memory(2 * 4 * count)
 
@@ -155,11 +155,10 @@ def test_capacity_is_no_limit(acc):
 
 @pytest.mark.parametrize(("limit", "blamed"), [(100, True), (900, False)])
 def test_the_memory_limit_is_blamed_only_if_the_sender_waited_for_it(limit, blamed):
-    with Caller(depth=8, memory_limit=limit) as acc:
+    def dawdle(*_):
+        time.sleep(GLANCE_S)
+
+    with Caller(ncu=8, depth=20, memory_limit=limit) as acc:
         pool = acc.create_bufpool(vpp.input)
-        run(
-            acc,
-            range(9),
-            lambda _: acc.compute(lambda _: time.sleep(GLANCE_S), acc.alloc_buf(pool, 100)),
-        )
-        assert acc._VPP_ACC__core.recorder.waited_for_memory == blamed
+        run(acc, range(9), lambda _: acc.compute(dawdle, acc.alloc_buf(pool, 100)))
+        assert ("raise memory_limit" in acc.stats().advice) == blamed

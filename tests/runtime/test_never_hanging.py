@@ -201,7 +201,7 @@ def test_every_thread_that_joins_gets_the_failure(gate):
         acc.send_each([0], lambda _: (gate.wait(), fail()))
         acc.receive_all()
         joins = [pool.submit(acc.join) for _ in range(3)]
-        while acc._VPP_ACC__core.run.joiners < 3:
+        while faults.threads_asleep_in("join") < 3:
             time.sleep(0.001)
         gate.set()
         assert [type(join.exception()) for join in joins] == [Planted] * 3

@@ -13,8 +13,8 @@ import vppacc as vpp
 from tests.runtime.kit import Caller, nothing, run
 from tests.trace_kit import PIECE, Copier, copy_file
 from vppacc._runtime import meters
+from vppacc._runtime.advice import Layout
 from vppacc._runtime.meters import Meter, Recorder
-from vppacc._runtime.pipeline import Pipeline
 from vppacc._trace.records import Subject
 
 SUBJECT = Subject("subject", {})
@@ -54,7 +54,7 @@ def test_no_span_is_lost_between_threads_and_few_are_kept():
 
 
 def test_the_table():
-    recorder = Recorder(Pipeline(SUBJECT, links=2, units=4, depth=12, cores=None))
+    recorder = Recorder(SUBJECT, Layout(links=2, units=4, depth=12, cores=None))
     recorder.start, recorder.end, recorder.iterations = 1.0, 3.0, 10
     for _ in range(2):
         recorder.read.add(1.0, 2.9, 0, 950_000_000)

@@ -3,10 +3,8 @@
 import pytest
 
 from tests.trace_kit import STAGES
-from vppacc._runtime.advice import Effort, advise
-from vppacc._runtime.pipeline import Pipeline
+from vppacc._runtime.advice import Effort, Layout, advise
 from vppacc._runtime.stats import StageStats, Stats
-from vppacc._trace.records import Subject
 
 MIB = 1 << 20
 
@@ -25,14 +23,14 @@ def advice(
     cores=None,
 ):
     """For a run of one second, in which stages have the utilizations in `busy`."""
-    pipeline = Pipeline(Subject("", {}), 1, units, depth, cores)
+    layout = Layout(1, units, depth, cores)
     stages = {}
     for stage in STAGES:
         share = busy.get(stage, 0.01)
-        stages[stage] = StageStats(share * pipeline.width(stage), iterations * span_bytes, share, 0)
+        stages[stage] = StageStats(share * layout.width(stage), iterations * span_bytes, share, 0)
     stats = Stats(1.0, iterations, iterations, allocations, 32 * MIB, stages, dict(routes))
     efforts = dict.fromkeys(STAGES, Effort(iterations, computing))
-    return advise(stats, efforts, pipeline, waited_for_memory)
+    return advise(stats, efforts, layout, waited_for_memory)
 
 
 @pytest.mark.parametrize(

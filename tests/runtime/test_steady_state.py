@@ -102,8 +102,13 @@ def test_a_kernel_is_not_ordered_against_its_neighbours_copies(gpu, ncu):
         assert log.concurrent(kernel, next_upload, by="thread")
         assert log.concurrent(download, next_kernel)
         assert log.concurrent(download, next_upload)
-    copy_streams = {op.stream for op in uploads + downloads}
-    assert not [op for op in log.operations if op.kind == "wait" and op.stream in copy_streams]
+    waiting = {op.stream for op in log.operations if op.kind == "wait"}
+    assert not waiting & {upload.stream for upload in uploads}
+    # A download stream serves one unit, so that a slow job holds up no other unit's downloads.
+    pairs = {
+        (kernel.stream, down.stream) for _, kernel, down in iterations if down.stream in waiting
+    }
+    assert len(pairs) == len({down for _, down in pairs})
 
 
 def test_an_iteration_takes_few_cuda_calls(gpu, acc):

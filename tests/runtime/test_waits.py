@@ -5,6 +5,7 @@ The tests use copies for kernels, so that there is nothing to compile.
 """
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -158,7 +159,10 @@ def test_a_cancelled_iteration_keeps_its_memory_until_its_upload_has_ended(acc, 
 def test_a_cancelled_call_keeps_its_memory_until_its_upload_has_ended(acc, values, gpu):
     with gpu.record() as log:
         release = occupy_the_unit(acc.submit)
-        assert acc.submit(nothing, values).cancel()
+        call = acc.submit(nothing, values)
+        while not log.uploads:
+            time.sleep(0.001)
+        assert call.cancel()
         release.set()
         acc.close()
     assert not unseen(log)

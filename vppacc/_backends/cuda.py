@@ -8,6 +8,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, Self, TypeVar
 
@@ -40,6 +42,9 @@ _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE, _NOT_READY = 2, 3, 100, 600
 _STICKY = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+_LAST_DEFAULT_STREAM = 2  # the handles 0, 1 and 2 name default streams of the current device
+_TIMED = runtime.eventBlockingSync  # without this flag, a wait spins a core
+_UNTIMED = runtime.eventBlockingSync | runtime.eventDisableTiming
 _PLAIN_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
 _ANCHOR_LIFE_S = 2.0  # elapsed times are float32 milliseconds, which blur over long spans
 _FORKED = (
@@ -82,29 +87,36 @@ def device_of(array: Any) -> int:
 
 
 class _CudaEvent(Event):
-    __slots__ = ("_backend", "_handle")
+    """One use of a CUDA event, which becomes spare again when this object is dropped."""
 
-    def __init__(self, backend: CudaBackend, handle: int) -> None:
+    __slots__ = ("_backend", "_give_back", "_handle")
+
+    # A finaliser that is written in Python would swallow a Ctrl-C that lands in it.
+    __del__ = property(attrgetter("_give_back"))
+
+    def __init__(self, backend: CudaBackend, flags: int) -> None:
+        spare = backend.spare_events[flags]
+        try:
+            self._handle = spare.pop()
+        except IndexError:
+            self._handle = backend.call(runtime.eventCreateWithFlags, flags)
         self._backend = backend
-        self._handle = handle
-
-    def __del__(self) -> None:
-        self._backend.spare_events.append(self._handle)
+        self._give_back = partial(spare.append, self._handle)
 
     @property
     def done(self) -> bool:
-        status = self._backend.call(runtime.eventQuery, self._handle)
+        status = self._backend.call_directly(runtime.eventQuery, self._handle)
         if status not in (0, _NOT_READY):
             self.synchronize()  # a query only returns the fault; this raises it
         return bool(status != _NOT_READY)
 
     def synchronize(self) -> None:
-        self._backend.call(runtime.eventSynchronize, self._handle)
+        self._backend.call_directly(runtime.eventSynchronize, self._handle)
 
     def time(self) -> float:
         backend = self._backend
         anchor, anchor_time = backend.anchor
-        elapsed: float = backend.call(runtime.eventElapsedTime, anchor._handle, self._handle) / 1e3
+        elapsed = self._seconds_since(anchor)
         passed_at = anchor_time + elapsed
         if elapsed > _ANCHOR_LIFE_S:
             # Catch up with the host's clock too: the two drift, and an idle spell blurs.
@@ -117,9 +129,11 @@ class _CudaEvent(Event):
             return super().elapsed_since(start)
         start.synchronize()
         self.synchronize()
-        return (
-            float(self._backend.call(runtime.eventElapsedTime, start._handle, self._handle)) / 1e3
-        )
+        return self._seconds_since(start)
+
+    def _seconds_since(self, start: _CudaEvent) -> float:
+        call = self._backend.call_directly
+        return float(call(runtime.eventElapsedTime, start._handle, self._handle)) / 1e3
 
 
 def _torch_cuda() -> Any:
@@ -142,6 +156,9 @@ class _CudaStream(Stream):
         super().__init__(backend)
         self._stream = stream
         self._ptr: int = stream.ptr
+        self._call = backend.call_directly if self._ptr > _LAST_DEFAULT_STREAM else backend.call
+        self._torch_stream: Any = None
+        self._kept_current = False
 
     @property
     def ptr(self) -> int:
@@ -151,18 +168,18 @@ class _CudaStream(Stream):
         return 0, self._ptr
 
     def record(self) -> _CudaEvent:
-        backend = self._backend
-        try:
-            handle = backend.spare_events.pop()
-        except IndexError:  # without the flag, a wait spins a core
-            handle = backend.call(runtime.eventCreateWithFlags, runtime.eventBlockingSync)
-        event = _CudaEvent(backend, handle)
-        backend.call(runtime.eventRecord, handle, self._ptr)
+        event = _CudaEvent(self._backend, _TIMED)
+        self._call(runtime.eventRecord, event._handle, self._ptr)
+        return event
+
+    def _record_untimed(self) -> _CudaEvent:
+        event = _CudaEvent(self._backend, _UNTIMED)
+        self._call(runtime.eventRecord, event._handle, self._ptr)
         return event
 
     def wait(self, event: Event) -> None:
-        if isinstance(event, _CudaEvent):
-            self._backend.call(runtime.streamWaitEvent, self._ptr, event._handle)
+        if type(event) is _CudaEvent:
+            self._call(runtime.streamWaitEvent, self._ptr, event._handle)
         else:
             checked_event(event).synchronize()
 
@@ -171,25 +188,59 @@ class _CudaStream(Stream):
         index = self._backend.index
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(cupy.cuda.Device(index))
+            # CuPy's own block ends by restoring the enclosing block's stream, and so forgets one
+            # that was chosen with `use`.
+            contexts.callback(cupy.cuda.get_current_stream(index).use)
             contexts.enter_context(self._stream)
-            if (torch_cuda := _torch_cuda()) and torch_cuda.is_available():
-                if self._ptr:
-                    theirs = torch_cuda.ExternalStream(self._ptr, device=index)
-                else:
-                    theirs = torch_cuda.default_stream(index)
+            if (torch_cuda := _torch_cuda()) and (theirs := self._for_torch(torch_cuda)):
                 contexts.enter_context(torch_cuda.stream(theirs))
             _entered.contexts.append(contexts.pop_all())
         return super().__enter__()
 
     def __exit__(self, *exc_info: object) -> None:
         super().__exit__(*exc_info)
-        self._backend.call(_entered.contexts.pop().close, restore=False)
+        self._backend.call_even_if_lost(_entered.contexts.pop().close)
+
+    def _keep_current(self) -> None:
+        self._backend.call_directly(self._keep_current_in_libraries)
+        super()._keep_current()
+
+    def _keep_current_in_libraries(self) -> None:
+        index = self._backend.index
+        if runtime.getDevice() != index:
+            runtime.setDevice(index)
+        if not self._kept_current:
+            self._stream.__enter__()  # so that a `with` block in a kernel returns to this stream
+            self._kept_current = True
+        elif cupy.cuda.get_current_stream(index) is not self._stream:
+            self._stream.use()
+        if (torch_cuda := _torch_cuda()) and (theirs := self._for_torch(torch_cuda)):
+            torch_cuda.set_stream(theirs)
+
+    def _for_torch(self, torch_cuda: Any) -> Any:
+        """This stream as PyTorch's, or `False` if that PyTorch cannot use a GPU."""
+        if self._torch_stream is None:
+            index = self._backend.index
+            if not torch_cuda.is_available():
+                self._torch_stream = False
+            elif self._ptr:
+                self._torch_stream = torch_cuda.ExternalStream(self._ptr, device=index)
+            else:
+                self._torch_stream = torch_cuda.default_stream(index)
+        return self._torch_stream
 
 
 class _OwnedStream(_CudaStream):
-    def __del__(self) -> None:
-        # CuPy caches a kernel's temporaries by stream; destroying this one would strand them.
-        self._backend.spare_streams.append(self._stream)
+    """A stream that is used again once it is dropped.
+
+    CuPy caches a kernel's temporary arrays by stream, and destroying it would strand them.
+    """
+
+    __del__ = property(attrgetter("_give_back"))
+
+    def __init__(self, backend: CudaBackend, stream: Any) -> None:
+        super().__init__(backend, stream)
+        self._give_back = partial(backend.spare_streams.append, stream)
 
 
 class _ForeignStream(cupy.cuda.ExternalStream):  # type: ignore[misc]
@@ -198,6 +249,16 @@ class _ForeignStream(cupy.cuda.ExternalStream):  # type: ignore[misc]
     def __init__(self, ptr: int, device_id: int, owner: object) -> None:
         super(cupy.cuda.ExternalStream, self).__init__(ptr, device_id)  # skips a warning
         self.owner = owner
+
+
+def _allocate_or_retry(
+    allocate: Callable[[int], T], make_room: Callable[[], None], nbytes: int
+) -> T:
+    try:
+        return allocate(nbytes)
+    except (MemoryError, runtime.CUDARuntimeError):  # CuPy raises the second if it has no pool
+        make_room()
+    return allocate(nbytes)
 
 
 class CudaBackend(Backend):
@@ -210,24 +271,36 @@ class CudaBackend(Backend):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._lost: str | None = None
-        self.spare_events: list[int] = []
+        self.spare_events: dict[int, list[int]] = {_TIMED: [], _UNTIMED: []}
         self.spare_streams: list[Any] = []
         self._streams: list[Any] = []  # or the collector could destroy one on its way to be spare
         start = self.create_stream().record()
         start.synchronize()
         self.anchor = start, perf_counter()
 
-    def call(self, function: Callable[..., T], *args: object, restore: bool = True) -> T:
+    def call(self, function: Callable[..., T], *args: object) -> T:
         """Call into CUDA with this device current, and translate its errors."""
+        return self.call_directly(partial(self._call_on_device, function, args))
+
+    def _call_on_device(self, function: Callable[..., T], args: tuple[object, ...]) -> T:
+        if runtime.getDevice() == self.index:
+            return function(*args)
+        with cupy.cuda.Device(self.index):
+            return function(*args)
+
+    def call_directly(self, function: Callable[..., T], *args: object) -> T:
+        """Like `call`, for copies, events and waits, which work whichever device is current."""
+        if self._lost or _forked:
+            self.check()
         try:
-            if not restore:
-                return function(*args)
-            if self._lost or _forked:
-                self.check()
-            if runtime.getDevice() == self.index:
-                return function(*args)
-            with cupy.cuda.Device(self.index):
-                return function(*args)
+            return function(*args)
+        except _CUDA_ERRORS as error:
+            raise self._translate(error) from error
+
+    def call_even_if_lost(self, function: Callable[..., object], *args: object) -> None:
+        """For what only changes the calling thread's own settings."""
+        try:
+            function(*args)
         except _CUDA_ERRORS as error:
             raise self._translate(error) from error
 
@@ -245,7 +318,13 @@ class CudaBackend(Backend):
             raise DeviceError(self._lost or _FORKED)
 
     def activate(self) -> None:
-        self.call(runtime.setDevice, self.index, restore=False)
+        self.call_even_if_lost(runtime.setDevice, self.index)
+
+    def retrying_allocations(
+        self, make_room: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[object]:
+        retrying = partial(_allocate_or_retry, cupy.cuda.get_allocator(), make_room)
+        return cupy.cuda.using_allocator(retrying)  # type: ignore[no-any-return]
 
     def properties(self) -> Properties:
         found = self.call(runtime.getDeviceProperties, self.index)
@@ -296,7 +375,8 @@ class CudaBackend(Backend):
         return int(array.data.ptr)
 
     def is_pinned(self, address: int) -> bool:
-        return bool(self.call(runtime.pointerGetAttributes, address).type == runtime.memoryTypeHost)
+        found = self.call_directly(runtime.pointerGetAttributes, address)
+        return bool(found.type == runtime.memoryTypeHost)
 
     def create_stream(self) -> _CudaStream:
         try:
@@ -307,7 +387,9 @@ class CudaBackend(Backend):
         return _OwnedStream(self, stream)
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
-        self.call(runtime.memcpyAsync, target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+        assert isinstance(stream, _CudaStream)
+        kind = runtime.memcpyDefault
+        stream._call(runtime.memcpyAsync, target, source, nbytes, kind, stream._ptr)
 
     def caller_stream(self) -> _CudaStream:
         stream = _CudaStream(self, self.call(cupy.cuda.get_current_stream))

@@ -119,6 +119,10 @@ class _EmuStream(Stream):
         self.synchronize()  # NumPy kernels run at once, so what they follow must have run
         return super().__enter__()
 
+    def _keep_current(self) -> None:
+        self.synchronize()
+        super()._keep_current()
+
 
 class EmuBackend(CpuBackend):
     kind: Kind = "emu"
@@ -129,7 +133,8 @@ class EmuBackend(CpuBackend):
         self.default_ncu = 2
         self.poison = _fill_with_poison
         self.seeds = random.Random(f"{os.environ.get('VPPACC_EMU_SEED', '0')}:{index}")
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        # A WeakSet would run Python code when a stream is dropped, which can swallow a Ctrl-C.
+        self._streams: set[weakref.ref[Stream]] = set()
         self._default_stream = self.create_stream()
 
     def properties(self) -> Properties:
@@ -137,8 +142,7 @@ class EmuBackend(CpuBackend):
 
     def create_stream(self) -> Stream:
         stream = _EmuStream(self)
-        with _lock:
-            self._streams.add(stream)
+        self._streams.add(weakref.ref(stream, self._streams.discard))
         return stream
 
     def caller_stream(self) -> Stream:
@@ -146,10 +150,9 @@ class EmuBackend(CpuBackend):
         return stream if stream and stream._backend is self else self._default_stream
 
     def synchronize(self) -> None:
-        with _lock:
-            streams = list(self._streams)
-        for stream in streams:
-            stream.synchronize()
+        for reference in self._streams.copy():
+            if stream := reference():
+                stream.synchronize()
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
         assert isinstance(stream, _EmuStream)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import os
 import threading
@@ -84,13 +85,18 @@ class Heap:
             promised = sum(_untouched_bytes(*block) for block in list(self._sizes.items()))
             return max(0, min(spare_memory() - promised, total_memory() - self._held))
 
-    def grant(self, nbytes: int, allocate: Callable[[int], int]) -> int:
-        """Call `allocate` if the machine has that much to spare, else raise `OutOfMemory`."""
+    def require(self, nbytes: int) -> None:
+        """Raise `OutOfMemory` unless the machine has that much to spare."""
         with self._lock:
             if nbytes > self._credit:
                 self._credit = min(self._surplus_after(nbytes), _MOST_CREDIT)
             else:
                 self._credit -= nbytes
+
+    def grant(self, nbytes: int, allocate: Callable[[int], int]) -> int:
+        """Call `allocate` if the machine has that much to spare, else raise `OutOfMemory`."""
+        with self._lock:
+            self.require(nbytes)
             address = allocate(nbytes)
             self._sizes[address] = nbytes
             self._held += nbytes
@@ -115,6 +121,18 @@ class Heap:
 
 
 heap = Heap()
+
+
+def ordinary_array(shape: Shape, dtype: np.dtype[Any]) -> tuple[HostArray, int]:
+    """An aligned array from NumPy's own memory, and its address. The caller fills it at once."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    heap.require(nbytes)
+    try:
+        memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise OutOfMemory(f"The system refused {nbytes:,} bytes. Use smaller buffers.") from None
+    address = -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT
+    return host_view(address, shape, dtype, memory), address
 
 
 def allocate_private(nbytes: int) -> int:

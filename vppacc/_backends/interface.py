@@ -48,7 +48,13 @@ class Attachment(Protocol):
 
 
 class Event(ABC):
-    """A point in a stream's work."""
+    """A point in a stream's work, from `Stream.record` or from a copy on a stream.
+
+    Example:
+        >>> start = stream.record()
+        >>> end = buffer.copy_from(array, stream=stream)
+        >>> seconds = end.elapsed_since(start)
+    """
 
     __slots__ = ()
 
@@ -59,17 +65,25 @@ class Event(ABC):
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Block until the stream has passed this point."""
+        """Block until the stream has passed this point.
+
+        Raises:
+            DeviceError: The device has failed.
+        """
 
     @abstractmethod
     def time(self) -> float:
-        """When the stream passed this point, on the clock of `time.perf_counter`.
+        """When the stream passed this point, in seconds on the clock of `time.perf_counter`.
 
         Call it only once the event, or work ordered after it, has been waited for.
         """
 
     def elapsed_since(self, start: Event) -> float:
-        """Wait for both events, and return the seconds from `start` to this one."""
+        """Wait for both events, and return the seconds from `start` to this one.
+
+        Raises:
+            TypeError: `start` is not a vppacc event.
+        """
         if not isinstance(start, Event):
             raise TypeError(f"{start!r} is not a vppacc Event. Use Stream.record.")
         start.synchronize()
@@ -100,7 +114,15 @@ def current_stream() -> Stream | None:
 
 
 class Stream(ABC):
-    """A queue of device work that runs in order. `with stream:` sends kernels to it."""
+    """A queue of device work that runs in order, from `Device.create_stream`.
+
+    Inside `with stream:`, it is the current stream for `Kernel`, CuPy and PyTorch.
+
+    Example:
+        >>> stream = device.create_stream()
+        >>> buffer = device.upload(array, stream=stream)
+        >>> stream.synchronize()
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -116,11 +138,32 @@ class Stream(ABC):
 
     @abstractmethod
     def wait(self, event: Event) -> None:
-        """Hold back later work, but not the caller, until `event` has passed."""
+        """Hold back later work, but not the caller, until `event` has passed.
+
+        For an event of another library or another kind of device, the caller does wait.
+
+        Raises:
+            TypeError: `event` is no event.
+        """
 
     def synchronize(self) -> None:
-        """Block until the work queued so far has ended."""
-        self.record().synchronize()
+        """Block until the work queued so far has ended.
+
+        Raises:
+            DeviceError: The device has failed.
+        """
+        self._record_untimed().synchronize()
+
+    def _record_untimed(self) -> Event:
+        """Like `record`, for an event whose time nobody will ask. A GPU passes those sooner."""
+        return self.record()
+
+    def _keep_current(self) -> None:
+        """Make this the current stream of a thread that uses no other, before each of its jobs.
+
+        It is far cheaper than a `with` block, and undoes any change that the last job made.
+        """
+        _current.streams = [self]
 
     def __enter__(self) -> Self:
         _current.streams.append(self)
@@ -221,6 +264,12 @@ class Backend(ABC):
     def call(self, function: Callable[..., T], *args: object) -> T:
         """Call `function` with this device current."""
         return function(*args)
+
+    def retrying_allocations(
+        self, make_room: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[object]:
+        """A block in which an array that `xp` cannot allocate is tried again after `make_room`."""
+        return contextlib.nullcontext()
 
     def activate(self) -> None:  # noqa: B027
         """Make this the calling thread's current device, for good."""

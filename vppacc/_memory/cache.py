@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -15,7 +16,7 @@ from typing import TypeAlias
 from vppacc._backends.host import ALIGNMENT
 from vppacc._backends.interface import Backend, Space
 from vppacc._errors import OutOfMemory
-from vppacc._memory import leaks
+from vppacc._memory import leaks, recycling
 from vppacc._memory.holds import Holds
 
 _CLASS_BITS = 3  # four size classes per doubling: rounding adds under 25%
@@ -36,7 +37,17 @@ def size_class(nbytes: int) -> int:
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """The accounts of one kind of memory on one device. Bytes are those of whole blocks."""
+    """The accounts of one kind of memory on one device, from `Device.memory_stats`.
+
+    Attributes:
+        in_use_bytes: The blocks that buffers and arrays hold now, each with its rounding.
+        cached_bytes: The idle blocks that are kept for reuse.
+        peak_bytes: The highest that `in_use_bytes` has been.
+        system_allocations: How many blocks were asked of the system.
+        system_frees: How many blocks were given back to it.
+        cache_hits: How many requests an idle block served.
+        cache_limit: The most that `cached_bytes` may be.
+    """
 
     in_use_bytes: int
     cached_bytes: int
@@ -59,13 +70,21 @@ class Lease:
     # code, in which a Ctrl-C would be raised, and ignored.
     __del__ = property(attrgetter("_give_back"))
 
-    def __init__(self, receipt: _Receipt, fresh: bool, returned: deque[_Receipt]) -> None:
-        self._give_back = partial(returned.append, receipt)
-        self.address, self.capacity, _, _ = receipt
+    def __init__(self, address: int, capacity: int, fresh: bool) -> None:
+        self.address = address
+        self.capacity = capacity
         self.fresh = fresh
+        """Whether the system had to allocate it."""
+        self._give_back: Callable[[], object] = bool  # does nothing, until the cache has lent it
 
 
 class Cache:
+    """Idle blocks by size class, last in first out.
+
+    `take_idle` is safe against Ctrl-C, which Python raises only after a call or at the end of a
+    loop's turn: each step prepares what it needs, and then changes the accounts without any call.
+    """
+
     def __init__(self, backend: Backend, space: Space, idle_limit: int, holds: Holds) -> None:
         self._backend = backend
         self._space = space
@@ -91,28 +110,36 @@ class Cache:
         Sizes that vary then share one class. The budget bounds the waste, which one huge buffer
         or many kept results would otherwise multiply.
         """
+        if lease := self.take_idle(nbytes, room, shared):
+            return lease
+        self.trim(self.idle_limit)
+        if lease := self.take_idle(nbytes, room, shared):
+            return lease
+        lease = self._lend_new(*self._choose_class(nbytes, room), shared)
+        self._patrol_if_needed()
+        self._mark(lease, nbytes)
+        return lease
+
+    def take_idle(self, nbytes: int, room: int = 0, shared: bool = False) -> Lease | None:
+        """Like `take`, but gives `None` if the system would have to allocate or free a block."""
         with self._lock:
             if self._returned:
                 self._collect()
-            slack = room - nbytes
-            if slack >= 0 and self._slack + slack <= self._slack_budget:
-                capacity = room or ALIGNMENT
-            else:
-                capacity, slack = size_class(nbytes), 0
+            capacity, slack = self._choose_class(nbytes, room)
             idle = self._idle[shared].get(capacity)
-            lease = None
-            if idle:
-                self._hits += 1
-                self._cached -= capacity
-                lease = self._lend((idle.pop(), capacity, slack, shared), False)
-        if lease is None:
-            lease = self._lend_new(capacity, slack, shared)
-            self._patrol_if_needed()
-        if self._cached > self.idle_limit:
-            self.trim(self.idle_limit)
+            if not idle or self._cached - capacity > self.idle_limit:
+                return None
+            lease = self._lend((idle[-1], capacity, slack, shared), idle)
         if self._backend.poison or leaks.watches:
             self._mark(lease, nbytes)
         return lease
+
+    def _choose_class(self, nbytes: int, room: int) -> tuple[int, int]:
+        """A block's capacity, and what that takes of the budget for larger blocks than needed."""
+        slack = room - nbytes
+        if slack >= 0 and self._slack + slack <= self._slack_budget:
+            return room or ALIGNMENT, slack
+        return size_class(nbytes), 0
 
     def preallocate(self, sizes: list[int]) -> None:
         """Have idle blocks of all these sizes at once, as far as the idle limit allows."""
@@ -166,14 +193,14 @@ class Cache:
         except OutOfMemory:
             address = 0
         if not address:
-            self._make_room()
+            self.make_room()
             address = self._backend.allocate(capacity, space)
         with self._lock:
-            self._allocations += 1
-            return self._lend((address, capacity, slack, shared), True)
+            return self._lend((address, capacity, slack, shared), None)
 
-    def _make_room(self) -> None:
+    def make_room(self) -> None:
         """Empty every cache of this memory: the host's serves all devices."""
+        recycling.forget_all()
         for cache in _all_caches():
             if cache is self or (cache._is_on_host() and self._is_on_host()):
                 cache._holds.settle(wait=True)
@@ -182,12 +209,22 @@ class Cache:
     def _is_on_host(self) -> bool:
         return self._space is Space.HOST or self._backend.shareable is Space.SHARED
 
-    def _lend(self, receipt: _Receipt, fresh: bool) -> Lease:
-        self._in_use += receipt[1]
-        self._slack += receipt[2]
+    def _lend(self, receipt: _Receipt, idle: list[int] | None) -> Lease:
+        """Lend the last block of `idle`, or else a new one."""
+        address, capacity, slack, _ = receipt
+        lease = Lease(address, capacity, idle is None)
+        lease._give_back = partial(self._returned.append, receipt)
+        if idle is None:
+            self._allocations += 1
+        else:
+            del idle[-1]
+            self._hits += 1
+            self._cached -= capacity
+        self._in_use += capacity
+        self._slack += slack
         if self._in_use > self._peak:
             self._peak = self._in_use
-        return Lease(receipt, fresh, self._returned)
+        return lease
 
     def _mark(self, lease: Lease, nbytes: int) -> None:
         if self._backend.poison:
@@ -197,10 +234,12 @@ class Cache:
 
     def _collect(self) -> None:
         while self._returned:
-            address, capacity, slack, shared = self._returned.popleft()
+            address, capacity, slack, shared = self._returned[0]
             classes = self._idle[shared]
-            idle = classes[capacity] = classes.pop(capacity, [])
-            idle.append(address)
+            idle = classes.setdefault(capacity, [])
+            del self._returned[0], classes[capacity]
+            classes[capacity] = idle  # at the end, as the class that was used last
+            idle += (address,)
             self._slack -= slack
             self._in_use -= capacity
             self._cached += capacity
@@ -235,6 +274,9 @@ class Bypass(Cache):
         lease = self._lend_new(nbytes or 1, 0, shared)
         self._mark(lease, nbytes)
         return lease
+
+    def take_idle(self, nbytes: int, room: int = 0, shared: bool = False) -> None:
+        return None
 
     def limit(self, idle_limit: int) -> None:
         pass

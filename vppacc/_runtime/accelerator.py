@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import ModuleType, TracebackType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,50 +19,91 @@ from vppacc._files.table import FileLike
 from vppacc._memory.arguments import ShapeLike, whole_number
 from vppacc._memory.device import Device
 from vppacc._memory.registry import DeviceSpec, get_devices
-from vppacc._runtime import allocating, bodies, calls, closing, computing, joining, syncing, tying
+from vppacc._runtime import bodies, chain, file_ranges, outputs, submit
+from vppacc._runtime.arrays import is_foreign_array, is_on_host, plain_array
+from vppacc._runtime.bodies import Body
+from vppacc._runtime.budget import abandonment
 from vppacc._runtime.buffer import Buffer
-from vppacc._runtime.core import Core
-from vppacc._runtime.futures import Future
-from vppacc._runtime.places import held_by, require_outside, unit_of
+from vppacc._runtime.compute import compute
+from vppacc._runtime.context import enclosing_scopes, here
+from vppacc._runtime.engine import Engine
+from vppacc._runtime.future import Future
+from vppacc._runtime.iteration import Iteration
+from vppacc._runtime.pipeline import Scope
 from vppacc._runtime.pools import BufferPool, Direction, FileMode, RequiredRoute
-from vppacc._runtime.scope import enclosing_posts
+from vppacc._runtime.run import Run
 from vppacc._runtime.stats import Stats
+from vppacc._runtime.supervisor import Supervisor
+from vppacc._runtime.unit import ComputeUnit, Program
 
 T = TypeVar("T")
-Body = Callable[[], object]
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PLACES = {"send": "send body", "sync": "sync callback", "receive": "receive body"}
+_ALWAYS = submit.Interest()
 
 
 class _NotInitialised:
+    """What an accelerator has in place of its parts until `VPP_ACC.__init__` has run."""
+
     def __get__(self, accelerator: object, owner: type) -> Any:
         if accelerator is None:
             return self
         raise UsageError(f"{owner.__name__}.__init__ must call super().__init__() first.")
 
 
-def _optional_count(value: SupportsIndex | None, name: str) -> int | None:
-    return None if value is None else whole_number(value, name, least=1)
+class _DefinedBySubclass:
+    """Shows a method in `help()`, without hiding the real one if a later base class has that."""
+
+    def __init__(self, documented: Callable[..., Any]) -> None:
+        self._documented = documented
+        self.__doc__ = documented.__doc__
+
+    def __get__(self, accelerator: object, owner: type) -> Any:
+        name = self._documented.__name__
+        if accelerator is None:
+            return getattr(super(VPP_ACC, owner), name, self._documented)
+        return getattr(super(VPP_ACC, accelerator), name)
 
 
-def _callable(body: T) -> T:
-    if not callable(body):
-        raise TypeError(f"A body must be callable, not {body!r}. Pass the function, uncalled.")
-    return body
+def _defined_by_subclass(method: F) -> F:
+    return cast(F, _DefinedBySubclass(method))
 
 
 class VPP_ACC:
-    """An accelerator: subclass it and define `kernel`.
+    """An accelerator. Subclass it and define `kernel`, and the runtime overlaps all the rest.
 
-    `ncu` is the number of compute units on each device, `depth` the most iterations alive at
-    once, and `memory_limit` the most bytes that they and resident buffers may hold on a device.
+    There are two ways to give it work. `map` and `submit` take NumPy arrays and give results. A
+    run, which starts with `send_each` or `send_while`, has a send body that fills buffers or ties
+    them to files, and a receive body that gets them back. Use it in a `with` block, or `close` it.
+
+    Args:
+        device: `"cuda"`, `"cuda:N"`, `"cpu"`, `"emu"`, `"auto"`, a `Device`, or several of them.
+            `None` reads the variable `VPPACC_DEVICE`, and otherwise means `"auto"`.
+        ncu: The compute units on each device, which is how many jobs run there at once. The
+            default is the class's `NCU`, else 2 on a GPU and the number of cores on `cpu`.
+        depth: The most iterations that are alive at once. The default is twice the units, plus 4.
+        memory_limit: The most bytes that live iterations and resident buffers may hold on one
+            device. Rounding adds up to 25%. `None` sets no limit.
+
+    Raises:
+        TypeError: The class has no `kernel`, or a count is not a whole number.
+        ValueError: There is no such device, or a count is too small.
+        DeviceError: The device cannot be used.
+
+    Example:
+        >>> class Nonzero(vpp.VPP_ACC):
+        ...     def kernel(self, x):
+        ...         return x[x != 0]
+        >>> with Nonzero() as acc:
+        ...     kept = list(acc.map([np.array([0, 1, 2]), np.array([3, 0])]))
     """
 
     NCU: ClassVar[int | None] = None
     """The subclass's default for `ncu`."""
 
-    __core: Core = _NotInitialised()  # type: ignore[assignment]
-
-    if TYPE_CHECKING:
-        kernel: Callable[..., Any]  # a subclass chooses the signature
+    __engine: Engine = _NotInitialised()  # type: ignore[assignment]
+    __supervisor: Supervisor = _NotInitialised()  # type: ignore[assignment]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -79,64 +120,147 @@ class VPP_ACC:
         depth: int | None = None,
         memory_limit: int | None = None,
     ) -> None:
-        name = type(self).__name__
         if not callable(getattr(self, "kernel", None)):
-            raise TypeError(f"{name} has no kernel. Subclass VPP_ACC and define one.")
+            raise TypeError(
+                f"{type(self).__name__} has no kernel. Subclass VPP_ACC and define one."
+            )
         ncu = _optional_count(self.NCU if ncu is None else ncu, "ncu")
         depth = _optional_count(depth, "depth")
         limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
-        self.__core = Core(name, get_devices(device), ncu, depth, limit)
-        weakref.finalize(self, self.__core.stop).atexit = False
+        self.__engine = Engine(self, get_devices(device), ncu, depth, limit)
+        self.__supervisor = Supervisor(self.__engine)
+
+    # What a subclass defines
+
+    @_defined_by_subclass
+    def kernel(self, *args: Any, **kwargs: Any) -> Any:
+        """One job. Every subclass defines it, with whatever parameters it likes.
+
+        It runs on a compute unit's thread, with the job's device and stream current for CuPy,
+        PyTorch and `Kernel`. It must not write its inputs, or keep its arguments.
+
+        Args:
+            *args: Those of `submit`, `map` or `compute`, with each array or `Buffer` replaced by
+                an array on the device: CuPy's on a GPU, and NumPy's elsewhere.
+            **kwargs: Likewise.
+
+        Returns:
+            Anything. Arrays, also in tuples, lists and dicts, reach the caller as NumPy arrays.
+
+        Example:
+            >>> class Scale(vpp.VPP_ACC):
+            ...     def kernel(self, x, factor=2):
+            ...         return self.xp.multiply(x, factor)
+        """
 
     def setup(self) -> Any:
-        """Runs once on each unit, before its first job. What it returns is the unit's `state`."""
+        """Optional. Runs once on each unit's thread, before its first job.
+
+        Returns:
+            The unit's `state`.
+
+        Example:
+            >>> class Total(vpp.VPP_ACC):
+            ...     def setup(self):
+            ...         return self.xp.zeros(3)
+            ...
+            ...     def kernel(self, x):
+            ...         self.state += x
+        """
 
     # What it runs on
 
     @property
     def devices(self) -> list[Device]:
-        return [lane.device for lane in self.__core.lanes]
+        """All of its devices, in the order that they were given."""
+        return [lane.device for lane in self.__engine.lanes]
 
     @property
     def device(self) -> Device:
-        """In `kernel`, the job's device; elsewhere, the first."""
-        unit = unit_of(self.__core)
-        return (unit.lane if unit else self.__core.lanes[0]).device
+        """In `kernel` and `setup`, the unit's device. Elsewhere, the first."""
+        engine = self.__engine
+        unit: ComputeUnit | None = here.unit if here.works_for is engine else None
+        return (unit.lane if unit else engine.lanes[0]).device
 
     @property
     def xp(self) -> ModuleType:
-        """`cupy` on a GPU, `numpy` elsewhere."""
+        """The array library of `device`: `cupy` on a GPU, and `numpy` elsewhere."""
         return self.device._backend.xp
 
     @property
     def stream(self) -> Stream:
-        """In `kernel`, the job's stream."""
-        return unit_of(self.__core, "stream").stream
+        """The unit's stream. Outside `kernel` and `setup`, it raises `UsageError`."""
+        return self.__unit("stream").stream
 
     @property
     def state(self) -> Any:
-        """In `kernel`, what `setup` returned on this unit."""
-        return unit_of(self.__core, "state").state
+        """What `setup` returned on this unit. Outside `kernel`, it raises `UsageError`."""
+        return self.__supervisor.states.get(self.__unit("state"))
 
     @state.setter
     def state(self, value: Any) -> None:
-        unit_of(self.__core, "state").state = value
+        self.__supervisor.states[self.__unit("state")] = value
 
     def states(self) -> list[Any]:
-        """Between runs: every unit's state, device by device."""
-        core = self.__core
-        require_outside(core, "states")
-        core.check_open()
-        if core.current_run():
-            raise UsageError("The units' states are changing. Join the run first.")
-        core.calls.wait_until_idle()
-        core.follow_caller()  # for units that are yet to be set up
-        core.calls.followed = threading.local()  # since the caller may now change the states
-        return [unit.settled_state(self) for lane in core.lanes for unit in lane.units]
+        """Wait for the submitted calls, and return every unit's `state`, device by device.
+
+        The device's work on them has ended. A unit that never had a job is set up now.
+
+        Raises:
+            UsageError: A run has not been joined.
+        """
+        self.__require_outside("states")
+        return self.__supervisor.settled_states(self.__program())
 
     def stats(self) -> Stats:
-        """A snapshot of the current or last run, or of the calls submitted since."""
-        return self.__core.recorder.snapshot()
+        """A snapshot of the current or last run, or of the calls submitted since. Print it."""
+        return self.__engine.recorder.snapshot()
+
+    # Between runs
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Have `kernel(*args, **kwargs)` run once. It never waits for a place, or for the kernel.
+
+        Host arrays, also in tuples, lists and dicts, are copied now and then uploaded. Device
+        arrays are borrowed until the job ends. NumPy arrays in a dataclass, and a `bytearray`,
+        `array.array` or `memoryview` anywhere, are copied now but stay on the host.
+
+        Returns:
+            A future of the kernel's result. A failure or a cancel touches no other call.
+
+        Raises:
+            UsageError: A run has not been joined, or the accelerator is closed.
+            TypeError: An array is masked, or holds Python objects.
+
+        Example:
+            >>> acc.submit(np.arange(4)).result()
+        """
+        return self.__supervisor.submit(self.__program(), args, kwargs, _ALWAYS)
+
+    def map(self, *iterables: Iterable[Any]) -> Iterator[Any]:
+        """`submit` a call for each item, with at most `depth` outstanding.
+
+        Args:
+            *iterables: One for each of the kernel's arguments. Their items are taken lazily, on
+                the calling thread, until the shortest ends.
+
+        Returns:
+            A lazy iterator of the results, in order. It raises a kernel's exception in the place of
+            its result. Dropping it cancels the calls that have not begun.
+
+        Raises:
+            UsageError: A run has not been joined, or the accelerator is closed.
+
+        Example:
+            >>> for kept in acc.map(np.arange(10) % n for n in (2, 3)):
+            ...     print(len(kept))
+        """
+        if not iterables:
+            raise TypeError("map needs at least one iterable.")
+        self.__supervisor.open_calls()
+        self.__engine.follow_caller()
+        submit_one = partial(self.__supervisor.submit, self.__program())
+        return submit.in_order(submit_one, zip(*iterables, strict=False), self.__engine.depth)
 
     # Anywhere
 
@@ -149,93 +273,153 @@ class VPP_ACC:
         capacity: int = 0,
         require_route: RequiredRoute = None,
     ) -> BufferPool:
-        """Describe a kind of buffer. `capacity` items are allocated ahead for each.
+        """Describe a kind of buffer. An iteration has at most one buffer of each pool.
 
-        With `require_route`, a `p2p` pool refuses a file that it could reach only by a lesser
-        route: `"gds"` is GPUDirect Storage, and `"direct"` is that or `O_DIRECT`.
+        Args:
+            direction: `vpp.input`, `vpp.output`, `vpp.bidirectional`, or `vpp.remote` for buffers
+                that exist only on the device.
+            file_mode: `vpp.h2c` for files that go through host memory, or `vpp.p2p` for the most
+                direct route.
+            dtype: The type of the items, in which all counts and offsets are given.
+            capacity: How many items to allocate ahead for each buffer. It is no limit.
+            require_route: For a `p2p` pool, refuse a file that only a lesser route reaches.
+                `"gds"` is GPUDirect Storage, and `"direct"` is that or `O_DIRECT`.
+
+        Raises:
+            TypeError: `dtype` holds Python objects, or has the other byte order.
+            OutOfMemory: There is no room for `capacity`.
+
+        Example:
+            >>> inputs = acc.create_bufpool(vpp.input, vpp.h2c, dtype=np.int32)
         """
-        self.__core.check_open()
+        self.__supervisor.check_open()
         pool = BufferPool(direction, file_mode, dtype, capacity, require_route)
         if pool.capacity:
-            self.__core.preallocate(pool)
+            self.__engine.shield.call(self.__engine.budget.preallocate, pool)
         return pool
 
     def resident_buf(self, array: ArrayLike) -> Buffer:
-        """A read-only copy of `array` on every device, valid in every job until `close`."""
-        core = self.__core
-        senders = (p for p in enclosing_posts() if p.run.core is core and p.stage == "send")
-        return core.resident_buf(array, next((post.iteration for post in senders), None))
+        """Put a read-only copy of `array` on every device, for any job to take until `close`.
+
+        Raises:
+            OutOfMemory: It does not fit on a device, or within `memory_limit`.
+
+        Example:
+            >>> table = acc.resident_buf(np.arange(256))
+        """
+        self.__supervisor.check_open()
+        senders = (scope for scope in self.__own_scopes() if scope.stage == "send")
+        return self.__engine.resident_buf(array, next((s.iteration for s in senders), None))
+
+    def cancel(self) -> None:
+        """End the run early, from any thread, body or signal handler. `join` then returns normally.
+
+        Running kernels finish. Without a run, it does nothing.
+        """
+        own = (scope.pipeline for scope in self.__own_scopes())
+        # A body that was abandoned must end its own run, and not a later one.
+        if isinstance(run := next(own, self.__supervisor.run), Run):
+            self.__engine.shield.call(run.cancel)
+
+    # Outside the bodies
 
     def send_while(self, body: Callable[[], bool | np.bool_]) -> None:
-        """Call `body` on the send thread until it returns `False`. Returns at once."""
+        """Start a run that calls `body()` on the send thread, once for each iteration.
+
+        It returns at once. `join` waits for the run, and raises whatever any stage raised.
+
+        Args:
+            body: Makes the iteration's buffers and calls `compute`. It returns `True` for another
+                iteration, or `False` if this one is the last.
+
+        Raises:
+            UsageError: This run already has a send body, or the call comes from one of its bodies.
+        """
         self.__start("send", partial(bodies.send_all, _callable(body)))
 
     def send_each(self, items: Iterable[T], body: Callable[[T], object]) -> None:
-        """Call `body` on the send thread with each item, taken lazily. Returns at once."""
+        """Like `send_while`, but calls `body(item)` for each of `items`, which are taken lazily.
+
+        Example:
+            >>> pool = acc.create_bufpool(vpp.input, dtype=np.int64)
+            >>> acc.send_each(batches, lambda batch: acc.compute(acc.user_buf(pool, batch)))
+            >>> acc.receive_all()
+            >>> acc.join()
+        """
         self.__start("send", partial(bodies.send_all, bodies.each(iter(items), _callable(body))))
 
     def receive_all_in_order(self, body: Body | None = None) -> None:
-        """Call `body` on the receive thread for each iteration, in send order. Returns at once."""
+        """Call `body()` on the receive thread for each iteration that had a job, in send order.
+
+        It returns at once. `receive_all` is another name for it.
+
+        Args:
+            body: Takes the results with `get_buf` and `get_handle`. `None` drops them.
+
+        Raises:
+            UsageError: This run already has a receive body, or the call comes from one of its own.
+        """
         self.__receive_all(body, in_order=True)
 
     receive_all = receive_all_in_order
 
     def receive_all_asap(self, body: Body | None = None) -> None:
-        """Like `receive_all`, in order of completion."""
+        """Like `receive_all_in_order`, but in the order in which iterations are complete."""
         self.__receive_all(body, in_order=False)
 
     def receive_one_in_order(self, body: Body) -> bool:
-        """Wait for the next iteration and call `body` on this thread. `False` if there is none."""
+        """Wait for the next iteration in send order, and call `body()` for it on this thread.
+
+        Called from another accelerator's send body, it links the two runs into a chain.
+
+        Returns:
+            `False`, without calling `body`, if there are no more iterations.
+
+        Raises:
+            UsageError: No run is being sent, or `receive_all` already takes its iterations.
+            Exception: What `body` raised; or the run's failure, after the iterations before it.
+        """
         return self.__receive_one(body, in_order=True)
 
     def receive_one_asap(self, body: Body) -> bool:
-        """Like `receive_one_in_order`, in order of completion."""
+        """Like `receive_one_in_order`, but takes whichever iteration is complete first."""
         return self.__receive_one(body, in_order=False)
 
     def join(self, timeout: float | None = None) -> None:
-        """Wait until the run has ended and its files are closed, and raise its failure."""
-        require_outside(self.__core, "join")
-        run = self.__core.current_run()
-        if run and (error := joining.join(run, timeout)) is not None:
-            try:
-                raise error
-            finally:
-                del error  # or the traceback would keep it, and its buffers, in a cycle
+        """Wait until the run has ended and its files are closed. Ctrl-C cancels the run.
 
-    def cancel(self) -> None:
-        """End the run early, from any thread or body. `join` then returns normally."""
-        core = self.__core
-        own = (post.run for post in enclosing_posts() if post.run.core is core)
-        if run := next(own, core.current_run()):  # an abandoned body must not end a later run
-            run.abort()
+        Args:
+            timeout: The most seconds to wait. `None` waits for as long as it takes.
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Outside a run: one call of `kernel`. NumPy arrays are copied now, and uploaded."""
-        return self.__core.open_calls().submit(self, args, kwargs)
-
-    def map(self, *iterables: Iterable[Any]) -> Iterator[Any]:
-        """`submit` over the items, `depth` at a time: a lazy iterator of the results, in order."""
-        if not iterables:
-            raise TypeError("map needs at least one iterable.")
-        self.__core.open_calls()
-        self.__core.follow_caller()
-        return calls.windowed(self.__core, self, zip(*iterables, strict=False))
+        Raises:
+            Exception: The failure of the earliest iteration that had one, with a note that names
+                the stage and the iteration.
+            TimeoutError: The time is up. The run goes on.
+            UsageError: Nothing sends or nothing receives, so the wait would never end.
+        """
+        self.__require_outside("join")
+        self.__supervisor.join(timeout)
 
     def close(self) -> None:
-        """Join what is still going, and release threads and memory. It may be repeated."""
-        require_outside(self.__core, "close")
-        closing.close(self.__core, self.join)
+        """Join the run or wait for the calls, then release threads and memory. It may be repeated.
+
+        Raises:
+            Exception: Whatever `join` raises. The accelerator is closed all the same.
+        """
+        self.__require_outside("close")
+        self.__supervisor.close(self.join)
 
     def __enter__(self) -> Self:
-        self.__core.check_open()
+        self.__supervisor.check_open()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        """Close the accelerator. If an exception is on its way out, cancel its work first."""
         if error is not None:
-            require_outside(self.__core, "close")
-            closing.cancel_all(self.__core, error)
+            self.__require_outside("close")
+            self.__supervisor.cancel_all(error)
         self.close()
 
     def __reduce__(self) -> NoReturn:
@@ -244,12 +428,46 @@ class VPP_ACC:
     # In the send body
 
     def alloc_buf(self, pool: BufferPool, shape: ShapeLike) -> Buffer:
-        """This iteration's buffer from `pool`. Its contents are undefined."""
-        return allocating.alloc_buf(held_by(self.__core, "send", "alloc_buf"), pool, shape)
+        """In the send body: this iteration's buffer from `pool`, with undefined contents.
+
+        It waits while earlier iterations hold the memory that it needs.
+
+        Args:
+            pool: From `create_bufpool`.
+            shape: A count of items, or a tuple of them.
+
+        Raises:
+            OutOfMemory: It would not fit even if every earlier iteration had ended.
+            UsageError: The iteration already has a buffer of this pool.
+        """
+        return self.__body("send", "alloc_buf")[1].allocate(pool, shape)
 
     def user_buf(self, pool: BufferPool, array: Any) -> Buffer:
-        """Borrow a NumPy or DLPack array as this iteration's buffer, until it is received."""
-        return allocating.user_buf(held_by(self.__core, "send", "user_buf"), pool, array)
+        """In the send body: borrow `array` as this iteration's buffer, until that is received.
+
+        Args:
+            pool: From `create_bufpool`. If it is for outputs, they land in `array`.
+            array: A host array in any layout, or a contiguous device array with DLPack or
+                `__cuda_array_interface__`. Jobs follow the work on the caller's current stream.
+
+        Raises:
+            TypeError: It is no array, or its `dtype` is not the pool's.
+            ValueError: An output is read-only, or a device array is strided.
+            OutOfMemory: As for `alloc_buf`.
+        """
+        engine, iteration = self.__engine, self.__body("send", "user_buf")[1]
+        iteration.check_new(pool)
+        if not isinstance(array, np.ndarray):
+            if not is_foreign_array(array):
+                raise TypeError(
+                    f"user_buf cannot borrow a {type(array).__name__}. Pass a NumPy array, "
+                    "or a device array with DLPack or __cuda_array_interface__."
+                )
+            if not is_on_host(array):
+                return iteration.borrow_from_device(pool, *engine.borrow(array))
+            array = np.from_dlpack(array)
+        array = plain_array(array)
+        return iteration.borrow_from_host(pool, array, engine.usable_address(array))
 
     def file_buf(
         self,
@@ -261,34 +479,86 @@ class VPP_ACC:
         *,
         header_bytes: SupportsIndex = 0,
     ) -> Buffer:
-        """Tie a range of `file` to a range of this iteration's buffer, to be read or written."""
-        iteration = held_by(self.__core, "send", "file_buf")
-        return tying.file_buf(iteration, pool, file, count, file_offset, buf_offset, header_bytes)
+        """In the send body: tie a range of `file` to a range of this iteration's buffer.
+
+        An input is read before the first job that takes the buffer, and an output is written after
+        the last. Further calls with the same pool add ranges to the same buffer.
+
+        Args:
+            pool: An input or an output pool.
+            file: A path, a descriptor or a binary file. An output path is emptied once in each
+                run. For an output, `None` only makes room in the buffer.
+            count: The range's length in items. For an input, `None` reads to the file's end.
+            file_offset: Where the range starts in the file, in items after the header.
+            buf_offset: Where it starts in the buffer, in items. `None` follows the last range.
+            header_bytes: How many bytes at the file's start to skip.
+
+        Raises:
+            OSError: The file cannot be opened, is too short, or does not hold whole items.
+            ValueError: The range overlaps another in the buffer.
+            UsageError: The buffer is already in use, or an output path is also an input.
+        """
+        run, iteration = self.__body("send", "file_buf")
+        return file_ranges.file_buf(
+            run, iteration, pool, file, count, file_offset, buf_offset, header_bytes
+        )
 
     def set_handle(self, value: Any) -> None:
-        """Carry any object to the sync callback and the receive body."""
-        held_by(self.__core, "send", "set_handle").handle = value
+        """In the send body: carry any object to this iteration's sync callback and receive body."""
+        self.__body("send", "set_handle")[1].handle = value
 
     def custom_sync_outputs(self, callback: Body) -> None:
-        """Have `callback` choose what comes back, instead of the automatic copies and writes."""
-        iteration = held_by(self.__core, "send", "custom_sync_outputs")
-        if iteration.jobs or iteration.callback is not None:
+        """In the send body: have `callback()` choose what comes back from this iteration.
+
+        It replaces the automatic copies and file writes. Callbacks run after their iteration's
+        jobs, one at a time and in send order, and call `sync_output` or `sync_output_to_file`.
+
+        Raises:
+            UsageError: The iteration has had a `compute`, or already has a callback.
+        """
+        iteration = self.__body("send", "custom_sync_outputs")[1]
+        if iteration.has_jobs or iteration.callback is not None:
             raise UsageError("Call custom_sync_outputs once, before the iteration's first compute.")
         iteration.callback = _callable(callback)
-        iteration.moves_data = True
+        iteration.needs_host_work = True
 
     def compute(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Dispatch `kernel(*args, **kwargs)`, with each `Buffer` replaced by its device array."""
-        return computing.compute(held_by(self.__core, "send", "compute"), args, kwargs)
+        """In the send body: dispatch `kernel(*args, **kwargs)`, and return without waiting for it.
+
+        Each `Buffer`, also in tuples, lists and dicts, is replaced by its device array, and is
+        uploaded at its first use. Other arguments are passed as they are, and are not copied.
+
+        Returns:
+            A future of the kernel's result. The kernel's failure also ends the run.
+
+        Raises:
+            TypeError: An argument is a bare array. Wrap it with `user_buf` or `resident_buf`.
+            UsageError: A buffer belongs to another iteration.
+            OutOfMemory: As for `alloc_buf`.
+        """
+        run, iteration = self.__body("send", "compute")
+        return compute(run, iteration, args, kwargs)
 
     # In the sync callback
 
     def sync_output(
         self, buf: Buffer, count: SupportsIndex | None = None, buf_offset: SupportsIndex = 0
     ) -> Future[None]:
-        """Copy a range of `buf` to the same place on the host."""
-        iteration = held_by(self.__core, "sync", "sync_output")
-        return syncing.sync_output(iteration, buf, count, buf_offset)
+        """In the sync callback: copy a range of `buf` to the same place on the host.
+
+        Args:
+            buf: A buffer that one of this iteration's jobs was given.
+            count: The range's length in items. `None` goes to the buffer's end.
+            buf_offset: Where it starts, in items.
+
+        Returns:
+            A future that ends when the data is there. The receive body waits for it anyway.
+
+        Raises:
+            ValueError: The range is outside the buffer.
+            UsageError: The buffer is another iteration's, had no job, or has no host side.
+        """
+        return outputs.sync_output(*self.__body("sync", "sync_output"), buf, count, buf_offset)
 
     def sync_output_to_file(
         self,
@@ -301,52 +571,146 @@ class VPP_ACC:
         append: bool = False,
         header_bytes: SupportsIndex = 0,
     ) -> Future[None]:
-        """Write a range of `buf` to `file`: at an offset, or at its end in call order."""
-        iteration = held_by(self.__core, "sync", "sync_output_to_file")
-        return syncing.sync_output_to_file(
-            iteration, buf, file, count, file_offset, buf_offset, append, header_bytes
+        """In the sync callback: write a range of `buf` to `file`.
+
+        Args:
+            buf: A buffer that one of this iteration's jobs was given.
+            file: A path, a descriptor or a binary file. A path is emptied once in each run.
+            count: The range's length in items. `None` goes to the buffer's end.
+            file_offset: Where it lands in the file, in items after the header.
+            buf_offset: Where it starts in the buffer, in items.
+            append: Write at the file's end, in the order of the calls. If the iteration is never
+                received, its appends are cut off the file again.
+            header_bytes: How many bytes at the file's start to skip.
+
+        Returns:
+            A future that ends when the range is written. The receive body waits for it anyway.
+
+        Raises:
+            OSError: The file cannot be opened.
+            ValueError: The range is outside the buffer, or an append has an offset.
+            UsageError: The buffer is another iteration's or had no job, or a pipe has an offset.
+        """
+        run, iteration = self.__body("sync", "sync_output_to_file")
+        return outputs.sync_output_to_file(
+            run, iteration, buf, file, count, file_offset, buf_offset, append, header_bytes
         )
 
     # In the receive body
 
     def get_buf(self, pool: BufferPool) -> HostArray:
-        """The iteration's buffer from `pool`. It is never overwritten, so it may be kept."""
-        return held_by(self.__core, "receive", "get_buf").buffer_of(pool)._storage.received()
+        """In the receive body: the iteration's buffer from `pool`, as a NumPy array.
+
+        It is never overwritten, so it may be kept, even past `close`.
+
+        Raises:
+            UsageError: The iteration has no buffer of this pool, or that has no host side.
+        """
+        return self.__body("receive", "get_buf")[1].buffer_of(pool)._storage.hand_out()
 
     def get_handle(self) -> Any:
-        """What the send body gave to `set_handle`, or `None`. Also in the sync callback."""
-        return held_by(self.__core, "receive sync", "get_handle").handle
+        """In the receive body or sync callback: what was given to `set_handle`, or `None`."""
+        return self.__body("receive sync", "get_handle")[1].handle
 
     def transfer_buf(self, pool: BufferPool) -> Buffer:
-        """Hand the buffer, on the device, to the send body that called `receive_one_*`."""
-        source = held_by(self.__core, "receive", "transfer_buf")
-        target = next((post for post in enclosing_posts() if post.stage == "send"), None)
-        if target is None:
+        """In the receive body: hand a buffer, on the device, to the next accelerator of a chain.
+
+        Returns:
+            The buffer, for the `compute` of the send body that called `receive_one_*`.
+
+        Raises:
+            UsageError: No send body made that call, or its accelerator lacks the buffer's device.
+            OutOfMemory: It does not fit within that accelerator's `memory_limit`.
+        """
+        source = self.__body("receive", "transfer_buf")[1]
+        if (sender := chain.enclosing_sender()) is None:
             raise UsageError(
                 "transfer_buf needs an iteration to hand the buffer to. "
                 "Call receive_one_in_order from another accelerator's send body."
             )
-        iteration = held_by(target.run.core, "send", "transfer_buf")
-        return allocating.adopt(iteration, source, source.buffer_of(pool))
+        if sender.iteration is None:
+            raise abandonment()
+        lane = sender.pipeline.engine.lane_on(source.lane.device)
+        return sender.iteration.take_over(source, pool, lane)
 
-    def __start(self, stage: str, loop: Callable[[Any], None]) -> None:
-        core = self.__core
-        require_outside(core, f"A {stage} call")
-        run = core.open_run(self)
-        with core.lock:
-            if stage in run.threads:
-                raise UsageError(f"This run already has a {stage} body. Join it before the next.")
-            bodies.start(run, stage, loop)
+    # Where a call comes from
+
+    def __body(self, stages: str, call: str) -> tuple[Run, Iteration]:
+        """The run and the iteration of the body that makes `call`, in one of `stages`."""
+        scope, engine = here.scope, self.__engine
+        while scope and scope.pipeline.engine is not engine:
+            scope = scope.outer
+        if scope is None or scope.stage not in stages:
+            places = " or ".join(_PLACES[stage] for stage in stages.split())
+            raise UsageError(f"{call} works only in this accelerator's {places}. Call it there.")
+        if (iteration := scope.iteration) is None:
+            raise abandonment()
+        return scope.pipeline, iteration
+
+    def __own_scopes(self) -> list[Scope]:
+        engine = self.__engine
+        return [scope for scope in enclosing_scopes() if scope.pipeline.engine is engine]
+
+    def __unit(self, name: str) -> ComputeUnit:
+        unit: ComputeUnit | None = here.unit
+        if here.works_for is not self.__engine or unit is None:
+            raise UsageError(f"self.{name} belongs to a compute unit. Use it in kernel or setup.")
+        return unit
+
+    def __require_outside(self, call: str) -> None:
+        """Refuse a call that would wait for the very thread that makes it."""
+        if here.works_for is self.__engine or self.__own_scopes():
+            raise UsageError(
+                f"{call} cannot come from this accelerator's own bodies, callbacks or kernel: "
+                "it would wait for itself. Call it from outside; to stop from inside, use cancel."
+            )
+
+    def __program(self) -> Program:
+        return Program(self, self.__supervisor.states)
+
+    def __start(self, stage: str, loop: Callable[[Run, Scope], None]) -> None:
+        self.__require_outside(f"A {stage} call")
+        self.__supervisor.start(self.__program(), stage, loop)
 
     def __receive_all(self, body: Body | None, in_order: bool) -> None:
         body = None if body is None else _callable(body)
         self.__start("receive", partial(bodies.receive_all, body, in_order))
 
     def __receive_one(self, body: Body, in_order: bool) -> bool:
-        require_outside(self.__core, "receive_one")
-        run = self.__core.run
-        if run is None or "send" not in run.threads:
+        self.__require_outside("receive_one")
+        run = self.__supervisor.last_run
+        if run is None or "send" not in run.stages:
             raise UsageError("There is no run to receive from. Call send_while or send_each first.")
-        if "receive" in run.threads:
+        if "receive" in run.stages:
             raise UsageError("receive_all already takes every iteration. Use one or the other.")
-        return bodies.receive_one(run, _callable(body), in_order)
+        return chain.receive_one(run, _callable(body), in_order)
+
+
+def _optional_count(value: SupportsIndex | None, name: str) -> int | None:
+    return None if value is None else whole_number(value, name, least=1)
+
+
+def _callable(body: T) -> T:
+    if not callable(body):
+        raise TypeError(f"A body must be callable, not {body!r}. Pass the function, uncalled.")
+    return body
+
+
+def _needing_an_instance(method: Callable[..., Any]) -> Callable[..., Any]:
+    """In Vitis these are static methods, so a port calls them on the class at first."""
+
+    @functools.wraps(method)
+    def call(self: object = None, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, VPP_ACC):
+            return method(self, *args, **kwargs)
+        raise TypeError(
+            f"{method.__name__} is no static method, as it is in Vitis. Call it on an instance: "
+            f"acc = MyAccelerator(); acc.{method.__name__}(...)"
+        )
+
+    return call
+
+
+for _name, _member in list(vars(VPP_ACC).items()):
+    if inspect.isfunction(_member) and not _name.startswith("_") and _name != "setup":
+        setattr(VPP_ACC, _name, _needing_an_instance(_member))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vppacc._runtime.pipeline import Pipeline
 from vppacc._runtime.stats import Stats
 
 _FULL = 0.85
@@ -23,6 +22,20 @@ _INSTEAD_OF_WAITING = {
 }
 
 
+class Layout(NamedTuple):
+    """How much an accelerator can do at once."""
+
+    links: int
+    units: int
+    depth: int
+    cores: int | None
+    """How many the kernels share, if they run on the host."""
+
+    def width(self, stage: str) -> int:
+        """In how many places at once the stage must work to be full."""
+        return {"upload": self.links, "kernel": self.units, "download": self.links}.get(stage, 1)
+
+
 class Effort(NamedTuple):
     """What is known about a stage beyond its `StageStats`."""
 
@@ -32,7 +45,7 @@ class Effort(NamedTuple):
 
 
 def advise(
-    stats: Stats, efforts: Mapping[str, Effort], pipeline: Pipeline, waited_for_memory: bool
+    stats: Stats, efforts: Mapping[str, Effort], layout: Layout, waited_for_memory: bool
 ) -> str:
     slowest = stats.bottleneck
     if slowest is None or not stats.jobs:
@@ -44,12 +57,12 @@ def advise(
         return "So few iterations can hardly overlap: if there is more to do, send more of them."
     if (period := stats.seconds / stats.iterations) < _SHORT_ITERATION_S:
         return f"An iteration takes {period * 1e6:.0f} us, so overheads count: use larger batches."
-    if limit := _about_limits(stats, slowest, pipeline.depth, waited_for_memory):
+    if limit := _about_limits(stats, slowest, layout.depth, waited_for_memory):
         return limit
     if utilization < _BUSY:
         return "No stage is full: the run waits for its caller, or for the accelerator it follows."
     if slowest == "kernel":
-        return _about_kernel(stats, effort, pipeline)
+        return _about_kernel(stats, effort, layout)
     if slowest == "send" and _keeps_allocating(stats):
         return "Most iterations allocate memory: give pools a capacity, or keep fewer results."
     if slowest in _BODIES:
@@ -80,20 +93,20 @@ def _about_link(stage: str, mean_bytes: float) -> str:
     return f"The link limits the {stage}s: move fewer bytes, or add a device."
 
 
-def _about_kernel(stats: Stats, effort: Effort, pipeline: Pipeline) -> str:
+def _about_kernel(stats: Stats, effort: Effort, layout: Layout) -> str:
     computing = effort.computing or 0.0
-    if pipeline.cores is None:
+    if layout.cores is None:
         if computing > _MOSTLY:
             return "The GPU waits for the kernel's Python: use larger batches, or fewer launches."
         return "The kernel is the limit: raise ncu if a job leaves the GPU room, or add a device."
     at_once = stats.stages["kernel"].seconds / stats.seconds
     cores_used = at_once * computing
-    if pipeline.cores > 1 and at_once > 1.5 and 0.7 < cores_used < 1.15:
+    if layout.cores > 1 and at_once > 1.5 and 0.7 < cores_used < 1.15:
         return (
-            f"{pipeline.units} units use one core between them, as if the kernel holds the GIL: "
+            f"{layout.units} units use one core between them, as if the kernel holds the GIL: "
             "give its loops to NumPy or a vpp.Kernel."
         )
-    if pipeline.units >= pipeline.cores and cores_used > _MOSTLY * pipeline.cores:
+    if layout.units >= layout.cores and cores_used > _MOSTLY * layout.cores:
         return "The kernel keeps the cores busy: make it cheaper, or use a GPU."
     return "Every unit is busy, and there are cores to spare: raise ncu."
 

@@ -13,13 +13,21 @@ from vppacc._backends.host import HostArray
 from vppacc._backends.interface import DeviceArray, Shape
 from vppacc._errors import UsageError
 from vppacc._memory.device import Device
-from vppacc._runtime.storage import Storage
+from vppacc._runtime.states import COMPUTING
+from vppacc._runtime.storage import PLACED, Storage
 
 
 class Buffer:
     """An array with a host side and a device side, valid until its iteration ends.
 
-    Indexing reads and writes the host side, but `buf[a:b]` is a `Buffer` over the same memory.
+    `alloc_buf`, `user_buf`, `file_buf`, `transfer_buf` and `resident_buf` give one. `compute` takes
+    it, and the kernel gets its device side. Indexing reads and writes the host side, but `buf[a:b]`
+    is a `Buffer` over the same memory.
+
+    Example:
+        >>> buffer = acc.alloc_buf(inputs, 1000)
+        >>> buffer[...] = values
+        >>> acc.compute(buffer[:500])
     """
 
     __slots__ = ("_rows", "_storage")
@@ -33,21 +41,29 @@ class Buffer:
 
     @property
     def shape(self) -> Shape:
+        """Its size along each axis, in items. It grows as `file_buf` ties more ranges."""
         self._storage.refresh_size()
         shape = self._storage.shape
         return shape if self._rows is None else (self._rows.stop - self._rows.start, *shape[1:])
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its items, which is its pool's."""
         return self._storage.pool._dtype
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def host(self) -> HostArray:
-        """The host side. An input's is read-only once `compute` has had it."""
+        """The host side. An input's is read-only once `compute` has had it.
+
+        Raises:
+            UsageError: It has no host side, as in a `p2p` or `remote` pool; or it is tied to a
+                file, and this is before the receive body; or its iteration has ended.
+        """
         array = self._storage.host()
         if self._rows is not None:
             array = array[self._rows]
@@ -85,9 +101,9 @@ class Buffer:
 
     def _frozen(self) -> bool:
         storage = self._storage
-        if not (storage.used and storage.pool._uploads):
+        if not (storage.phase is PLACED and storage.pool._uploads):
             return False
-        return not (storage.pool._downloads and storage.owner().computed)
+        return not (storage.pool._downloads and storage.owner().state > COMPUTING)
 
     def _first_byte(self) -> int:
         if self._rows is None:

@@ -1,69 +1,66 @@
-"""One iteration's state, and its way from the send body to the receive body.
-
-There is no scheduler. Everything that works on an iteration holds it, and whoever lets go
-last takes it to its next phase.
-"""
+"""One iteration: its state, and the buffers that it has."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable
+from typing import Any
 
-from vppacc._errors import OutOfMemory, UsageError
+from vppacc._backends.host import HostArray
+from vppacc._backends.interface import DeviceArray, Event
+from vppacc._errors import UsageError
 from vppacc._files.file import File
-from vppacc._memory.cache import Cache, Lease, size_class
-from vppacc._runtime import outbound
+from vppacc._memory.arguments import ShapeLike, whole_shape
+from vppacc._runtime.budget import Budget, Claim
 from vppacc._runtime.buffer import Buffer
-from vppacc._runtime.lane import Lane
+from vppacc._runtime.lane import ForeignWrite, Lane, Transfer
 from vppacc._runtime.pools import BufferPool
-from vppacc._runtime.scope import Post, here
-from vppacc._runtime.storage import Storage
-from vppacc._runtime.transfer import Transfer
-from vppacc._trace.records import listeners
-
-if TYPE_CHECKING:
-    from vppacc._runtime.run import Run
+from vppacc._runtime.states import SENDING
+from vppacc._runtime.storage import ARRAY, CHAIN, MIRROR, PLACED, POOL, Storage
 
 
-class Iteration:
-    """Class attributes are the defaults, which cost nothing."""
+class Iteration(Claim):
+    """One call of the send body and all that follows from it, or one submitted call."""
 
+    # The fields that most iterations never set have their defaults here, which costs nothing.
     handle: Any = None
     callback: Callable[[], object] | None = None
-    jobs = 0
-    moves_data = False
-    """Whether it has files, borrowed arrays or a callback. If not, `cpu` has nothing to copy."""
-    charged = 0
-    computed = False
-    """Whether the send body and all jobs have ended."""
-    taker: Post | None = None
-    """Who took it from the last turnstile."""
-    receiving = False
-    received = False
-    """Whether the receive body has returned, so that what was appended stays."""
+    download: Transfer | None = None
+    """The automatic copy of its outputs."""
 
-    def __init__(self, run: Run, index: int, lane: Lane) -> None:
-        self.run = run
-        self.index = index
+    def __init__(self, budget: Budget, lane: Lane, index: int) -> None:
+        self.budget = budget
         self.lane = lane
-        self.holds = [True]
-        """One entry for each holder. Lists change atomically, and the last to leave pops `True`."""
+        self.index = index
+        self.state = SENDING
+        self.tasks = 1
+        """What must end before it leaves this state: a body, reads, jobs and writes."""
+        self.doomed = False
+        self.charged = 0
+        self.has_jobs = False
+        self.needs_download = not lane.unified
+        """Whether the copy of its outputs has yet to be queued."""
+        self.needs_host_work = False
+        """Whether it has files, mirrored arrays or a sync callback."""
+        self.received = False
+        """Whether the receive body has returned, so that what it appended stays."""
         self.storages: list[Storage] = []
         self.buffers: dict[BufferPool, Buffer] = {}
         self.transfers: list[Transfer] = []
         self.appends: list[tuple[File, int]] = []
+        """The files that it has appended to, each with its size before."""
 
-    @property
-    def doomed(self) -> bool:
-        """Whether a failure or a cancel has cut it off. Its remaining steps are skipped."""
-        return self.index >= self.run.cutoff
+    def check_new(self, pool: BufferPool) -> None:
+        if type(pool) is not BufferPool:
+            raise TypeError(f"{pool!r} is not a pool. Make one with create_bufpool.")
+        if pool in self.buffers:
+            raise UsageError(
+                f"This iteration already has its buffer of {pool!r}. Use one pool for each buffer."
+            )
 
     def add(self, storage: Storage) -> Buffer:
-        buffer = self.buffers[storage.pool] = Buffer(storage)
         self.storages.append(storage)
-        if storage.from_files or storage.mirrored:
-            self.moves_data = True
+        buffer = self.buffers[storage.pool] = Buffer(storage)
         return buffer
 
     def buffer_of(self, pool: BufferPool) -> Buffer:
@@ -74,48 +71,63 @@ class Iteration:
             )
         return self.buffers[pool]
 
-    def wait_for_room(self, nbytes: int) -> None:
-        self.run.wait_for_room(self, self.lane, nbytes)
+    def largest_input(self) -> int:
+        inputs = (s for s in self.storages if s.pool._uploads or s.origin is CHAIN)
+        return max((storage.nbytes for storage in inputs), default=0)
 
-    def charge(self, nbytes: int) -> None:
-        """From the send body: count `nbytes` against the memory limit."""
-        run, lane = self.run, self.lane
-        self.charged += nbytes
-        lane.taken += nbytes
-        held = lane.taken - lane.returned + lane.resident
-        if held > run.recorder.peak_bytes:
-            run.recorder.peak_bytes = held
-        if listeners:
-            run.core.pipeline.subject.note_memory(lane.device.name, held)
+    def allocate(self, pool: BufferPool, shape: ShapeLike) -> Buffer:
+        self.check_new(pool)
+        if pool._uploads and not pool._has_host_side:
+            raise UsageError(f"Only a file can fill a buffer of {pool!r}. Use file_buf.")
+        shape = whole_shape(shape)
+        storage = Storage(self, pool, POOL, shape, math.prod(shape) * pool._dtype.itemsize)
+        storage.fix_size(pool._has_host_side)
+        return self.add(storage)
 
-    def discharge(self, nbytes: int) -> None:
-        with self.run.lock:
-            self.charged -= nbytes
-            self.lane.returned += nbytes
+    def borrow_from_host(self, pool: BufferPool, array: HostArray, address: int | None) -> Buffer:
+        """`address` is the array's if every device can use it where it is, else `None`."""
+        if not pool._has_host_side:
+            raise UsageError(f"Buffers of {pool!r} have no host side. Use an input or output pool.")
+        if pool._downloads and not array.flags.writeable:
+            raise ValueError("The array is read-only, so no output can land in it. Pass a copy.")
+        storage = self._storage_like(pool, array)
+        storage.borrow_from_host(array, address)
+        self.needs_host_work |= storage.origin is MIRROR
+        return self.add(storage)
 
-    def lease(self, cache: Cache, nbytes: int, pool: BufferPool) -> Lease:
-        """Memory for a buffer. If the system has none, the sender waits for earlier iterations."""
-        if nbytes > pool._room:
-            pool._room = size_class(nbytes)
-        run = self.run
-        while True:
-            retired = run.retired
-            try:
-                lease = cache.take(nbytes, pool._room)
-            except OutOfMemory:
-                run.recycler.clear()
-                if pool._room > size_class(nbytes):
-                    pool._room = size_class(nbytes)
-                elif here.post and here.post.stage == "sync":
-                    raise
-                elif not run.wait_for_retirement(self, retired):
-                    pool._room = 0
-                    raise
-            else:
-                run.recorder.system_allocations += lease.fresh
-                return lease
+    def borrow_from_device(
+        self, pool: BufferPool, lane: Lane, array: DeviceArray, written: Event
+    ) -> Buffer:
+        if not array.flags.c_contiguous:
+            raise ValueError("The device array is strided. Pass a contiguous one.")
+        storage = self._storage_like(pool, array)
+        self._move_to(lane)
+        storage.borrow_from_device(array, ForeignWrite(written))
+        return self.add(storage)
 
-    def move_to(self, lane: Lane) -> None:
+    def _storage_like(self, pool: BufferPool, array: Any) -> Storage:
+        if array.dtype != pool._dtype:
+            raise TypeError(
+                f"The array holds {array.dtype}, but the pool {pool._dtype}. "
+                "Give create_bufpool the array's dtype, or convert the array."
+            )
+        return Storage(self, pool, ARRAY, array.shape, array.nbytes)
+
+    def take_over(self, source: Iteration, pool: BufferPool, lane: Lane) -> Buffer:
+        """Take a buffer from another accelerator's iteration. `lane` is ours on its device."""
+        buffer = source.buffer_of(pool)
+        storage = buffer._storage
+        if storage.phase is not PLACED:
+            raise UsageError("That buffer never reached the device. Pass it to compute first.")
+        self._move_to(lane)
+        storage.pass_on(self)
+        source.storages.remove(storage)
+        del source.buffers[pool]
+        self.storages.append(storage)
+        self.buffers.setdefault(pool, buffer)
+        return buffer
+
+    def _move_to(self, lane: Lane) -> None:
         """Follow a buffer that already lives on another device."""
         if lane is self.lane:
             return
@@ -125,78 +137,7 @@ class Iteration:
                 f"{lane.device}. Take it before the first compute, and all from one device."
             )
         nbytes = self.charged
-        self.discharge(nbytes)
-        self.lane = lane
-        self.wait_for_room(nbytes)
-        self.charge(nbytes)
-
-    def hold(self) -> None:
-        holds = self.holds
-        holds.append(False)
-        if not holds[0]:
-            holds.pop()
-            raise self.run.abandonment()
-
-    def release(self) -> None:
-        if not self.holds.pop():
-            return
-        if not self.computed:
-            self.computed = True
-            if self.jobs and (self.moves_data or not self.lane.unified):
-                self._start_outputs()
-                return
-        if self.receiving or not self.jobs:
-            self.retire()
-        else:
-            self.run.to_receive.arrive(self)
-
-    def fail(self, error: BaseException, stage: str) -> None:
-        self.run.fail(error, stage, self.index)
-
-    @contextlib.contextmanager
-    def failing_as(self, stage: str) -> Iterator[None]:
-        """Hold it over a step whose failure ends the run even if the body catches the error."""
-        self.hold()
-        try:
-            yield
-        except BaseException as error:
-            self.fail(error, stage)
-            raise
-        finally:
-            self.release()
-
-    def wait_for_transfers(self) -> None:
-        for transfer in self.transfers:
-            try:
-                transfer.wait()
-            except Exception as error:
-                self.fail(error, transfer.meter.stage)
-
-    def retire(self) -> None:
-        """Give everything back, even if a traceback or a closure keeps the iteration itself."""
-        if self.transfers:
-            self.wait_for_transfers()
-            self.transfers.clear()
-        if self.appends:
-            if not self.received:
-                for file, size in self.appends:
-                    self.run.files.roll_back(file, size)
-            self.appends.clear()
-        for storage in self.storages:
-            storage.release()
-        self.handle = self.callback = None
-        self.run.forget(self)
-
-    def _start_outputs(self) -> None:
-        """The jobs have ended: copy the outputs back, or leave that to the callback."""
-        self.holds = [True]
-        try:
-            if not self.doomed:
-                outbound.start(self)
-        except BaseException as error:
-            self.fail(error, "download")
-        if self.callback is None:
-            self.release()
-        else:
-            self.holds = []
-            self.run.to_sync.arrive(self)
+        self.budget.refund(self, nbytes)
+        self.lane, self.needs_download = lane, not lane.unified
+        self.budget.wait_for_room(self, nbytes)
+        self.budget.charge(self, nbytes)

@@ -12,8 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from vppacc._runtime.advice import Effort, advise
-from vppacc._runtime.pipeline import Pipeline
+from vppacc._runtime.advice import Effort, Layout, advise
 from vppacc._runtime.stats import StageStats, Stats
 from vppacc._trace.records import STAGES, Subject, listeners
 
@@ -22,6 +21,9 @@ Times: TypeAlias = NDArray[np.float64]
 _USER_STAGES = ("send", "kernel", "sync", "receive")
 _WORTH_A_CLOCK_S = 200e-6  # reading a thread's processor time is a system call
 _BATCH = 2048
+_ALWAYS_TIMED = 8  # the first spans of a stage on a device, so that a short run is exact
+_SHORT_SPAN_S = 500e-6  # timing a span on a GPU takes three calls, which is little beside this
+_SAMPLE_PERIOD_S = 5e-3
 _KEPT_STRETCHES = 64  # a span that is reported late can still fill the gaps between this many
 
 
@@ -52,6 +54,11 @@ class Meter:
         self._stretches: list[float] = []
         """Likewise, of the latest stretches in which the stage was at work without a break."""
         self._clocked = self._computed = 0.0
+        self._guesses: list[float] = []
+        self._timed = self._guessed = 0
+        self._sample: tuple[float, int] | None = None
+        """The seconds and bytes of the last span that was timed on a device, if that was short."""
+        self._next_sample_at = 0.0
 
     def add(
         self, start: float, end: float, index: int, nbytes: int = 0, stream: object = None
@@ -68,6 +75,33 @@ class Meter:
         if listeners:
             self._subject.note_span(self.stage, start, end, index, nbytes, stream)
 
+    def guess(self, nbytes: int = 0) -> float | None:
+        """The likely seconds of a span that is about to start on a device, or `None` to time it.
+
+        Timing costs the host more than a short copy or kernel does. So while spans are short and no
+        trace is on, only one in each period is timed, and the others are taken to be like it.
+        """
+        sample, now = self._sample, perf_counter()
+        if sample is None or nbytes > 2 * sample[1] or now > self._next_sample_at or listeners:
+            self._next_sample_at = now + _SAMPLE_PERIOD_S
+            return None
+        return sample[0] * nbytes / sample[1] if nbytes else sample[0]
+
+    def add_timed(self, start: float, end: float, index: int, nbytes: int, stream: object) -> None:
+        """Count a span that was timed on a device."""
+        self._timed += 1
+        is_typical = self._timed >= _ALWAYS_TIMED and end - start < _SHORT_SPAN_S
+        self._sample = (end - start, nbytes) if is_typical else None
+        self.add(start, end, index, nbytes, stream)
+
+    def add_guess(self, seconds: float, nbytes: int = 0) -> None:
+        """Count a span that was not timed."""
+        self._guesses.append(seconds)
+        if nbytes:
+            self._sizes.append(nbytes)
+        if len(self._guesses) > _BATCH:
+            self._add_up()
+
     def add_bytes(self, nbytes: int) -> None:
         """Count bytes that came with no span of their own."""
         with self._lock:
@@ -79,9 +113,10 @@ class Meter:
         """A stage is full while it works in `width` places at once."""
         self._add_up()
         with self._lock:
-            full = min(self._active, self._seconds / width)
-            utilization = min(1.0, full / elapsed) if elapsed else 0.0
-            speed = self._bytes / self._active if self._active else 0.0
+            # Guessed spans are added up as if none overlapped, which can exceed the run's time.
+            active = min(self._active, elapsed) if self._guessed else self._active
+            utilization = min(1.0, min(active, self._seconds / width) / elapsed) if elapsed else 0.0
+            speed = self._bytes / active if active else 0.0
             computing = self._computed / self._clocked if self._clocked else None
             stats = StageStats(self._seconds, self._bytes, utilization, speed)
             return stats, Effort(self._count, computing)
@@ -97,18 +132,25 @@ class Meter:
 
     def _add_up(self) -> None:
         with self._lock:
-            times, sizes = self._times.copy(), self._sizes.copy()
-            del self._times[: len(times)], self._sizes[: len(sizes)]
-            self._bytes += sum(sizes)
-            if not times:
-                return
-            known = np.array(self._stretches)
-            spans = np.fromiter(times, float, len(times))
-            stretches = _union(np.concatenate([known, spans]))
-            self._count += len(times) // 2
-            self._seconds += _length(spans)
-            self._active += _length(stretches) - _length(known)
-            self._stretches = stretches[-2 * _KEPT_STRETCHES :].tolist()
+            times, sizes, guesses = self._times.copy(), self._sizes.copy(), self._guesses.copy()
+            seconds = active = sum(guesses, 0.0)
+            latest = self._stretches
+            if times:
+                known = np.array(latest)
+                spans = np.fromiter(times, float, len(times))
+                stretches = _union(np.concatenate([known, spans]))
+                seconds += _length(spans)
+                active += _length(stretches) - _length(known)
+                latest = stretches[-2 * _KEPT_STRETCHES :].tolist()
+            timed, sized, guessed, nbytes = len(times), len(sizes), len(guesses), sum(sizes)
+            # There is no call from here on, so Ctrl-C cannot leave the sums half changed.
+            del self._times[:timed], self._sizes[:sized], self._guesses[:guessed]
+            self._count += timed // 2 + guessed
+            self._guessed += guessed
+            self._bytes += nbytes
+            self._seconds += seconds
+            self._active += active
+            self._stretches = latest
 
 
 def _length(times: Times) -> float:
@@ -124,9 +166,9 @@ def _union(times: Times) -> Times:
 class Recorder:
     """The counters of one run, or of the submitted calls between two runs."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._meters = [Meter(stage, pipeline.subject) for stage in STAGES]
+    def __init__(self, subject: Subject, layout: Layout) -> None:
+        self._layout = layout
+        self._meters = [Meter(stage, subject) for stage in STAGES]
         self.send, self.read, self.upload, self.kernel = self._meters[:4]
         self.sync, self.download, self.write, self.receive = self._meters[4:]
         self.iterations = self.system_allocations = self.peak_bytes = 0
@@ -145,7 +187,7 @@ class Recorder:
         elapsed = (self.end or perf_counter()) - self.start
         stages, efforts = {}, {}
         for meter in self._meters:
-            width = self._pipeline.width(meter.stage)
+            width = self._layout.width(meter.stage)
             stages[meter.stage], efforts[meter.stage] = meter.snapshot(elapsed, width)
         with self._routes_lock:
             routes = dict(+self._routes)
@@ -158,5 +200,5 @@ class Recorder:
             stages=stages,
             routes=routes,
         )
-        advice = advise(stats, efforts, self._pipeline, self.waited_for_memory)
+        advice = advise(stats, efforts, self._layout, self.waited_for_memory)
         return dataclasses.replace(stats, advice=advice)

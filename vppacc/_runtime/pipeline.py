@@ -1,49 +1,271 @@
-"""What the meters, the advice and a trace need to know about an accelerator."""
+"""The state machine that takes iterations from the sender to their end, for runs and for calls.
+
+There is no scheduler. An iteration counts its unfinished tasks: a body, reads, jobs and writes. The
+thread that ends the last one takes the iteration to its next state. Every change of state is made
+here, under one lock, which is never held over the user's code or a call to a device.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Self, TypeAlias
 
-from vppacc._trace.recording import follow_environment
-from vppacc._trace.records import Subject
+from vppacc._files.table import FileTable
+from vppacc._runtime.budget import abandonment
+from vppacc._runtime.context import Stopwatch, here
+from vppacc._runtime.engine import Engine
+from vppacc._runtime.interrupts import Bell, Sleepers
+from vppacc._runtime.iteration import Iteration
+from vppacc._runtime.lane import Lane
+from vppacc._runtime.states import (
+    AWAITING_RECEIVE,
+    AWAITING_SYNC,
+    COMPUTING,
+    DOWNLOADING,
+    ENDED,
+    RECEIVING,
+    SENDING,
+    SYNCING,
+    State,
+)
+from vppacc._runtime.threads import MOST_MOVERS, Workers
 
-if TYPE_CHECKING:
-    from vppacc._runtime.lane import Lane
+_MOST_READERS = max(4, MOST_MOVERS)
+_MOST_WRITERS = 8
+
+_Step: TypeAlias = Callable[[Iteration], None]
 
 
-class Pipeline(NamedTuple):
-    subject: Subject
-    links: int
-    units: int
-    depth: int
-    cores: int | None
-    """How many the kernels share, if they run on the host."""
+class Scope(Stopwatch):
+    """A thread's stay in code that may block for ever: a body, a callback, a write to a pipe.
 
-    def width(self, stage: str) -> int:
-        """In how many places at once the stage must work to be full."""
-        return {"upload": self.links, "kernel": self.units, "download": self.links}.get(stage, 1)
+    While it has an iteration, it is one of that iteration's tasks. Python cannot stop a thread, so
+    a run that is stopping may take the iteration away, and go on without it.
+    """
 
-    def note_memory(self, lane: Lane) -> None:
-        """Under the core's lock: tell the open traces what the lane holds now."""
-        self.subject.note_memory(lane.device.name, lane.charged)
+    __slots__ = ("bell", "iteration", "on_abandon", "pipeline", "stage", "thread")
+
+    def __init__(
+        self, pipeline: Pipeline, stage: str, on_abandon: Callable[[], None] | None = None
+    ) -> None:
+        super().__init__()
+        self.pipeline = pipeline
+        self.stage = stage
+        self.on_abandon = on_abandon
+        self.iteration: Iteration | None = None
+        self.thread = threading.current_thread()
+        self.bell: Bell = SimpleQueue()
+
+    def __enter__(self) -> Self:
+        here.scope = self
+        self.pipeline.scopes.add(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        here.scope = self.outer
+        self.pipeline.scopes.discard(self)
 
 
-def describe(name: str, lanes: Sequence[Lane], depth: int) -> Pipeline:
-    """Introduce a new accelerator. The first one starts the trace that `VPPACC_TRACE` asks for."""
-    follow_environment()
-    devices = [lane.device for lane in lanes]
-    streams = {}
-    for lane in lanes:
-        streams[id(lane.upload)] = streams[id(lane.download)] = lane.device.name
-        for number, unit in enumerate(lane.units):
-            streams[id(unit.stream)] = f"{lane.device} unit {number}"
-    where = ", ".join(f"{device} ({device.model})" for device in devices)
-    on_host = all(device.kind != "cuda" for device in devices)
-    return Pipeline(
-        subject=Subject(f"{name} on {where}", streams),
-        links=len(lanes),
-        units=sum(len(lane.units) for lane in lanes),
-        depth=depth,
-        cores=devices[0].processors if on_host else None,
-    )
+class Gate:
+    """Where iterations wait for the sync callback, or for the receive body."""
+
+    def __init__(self, waiting: State, passed: State) -> None:
+        self.waiting, self.passed = waiting, passed
+        self.expected: deque[Iteration] = deque()
+        """Those that are to pass, in send order."""
+        self.arrived: deque[Iteration] = deque()
+        """Those of them that are here, in the order of their arrival."""
+        self.sleepers = Sleepers()
+
+    def remove_doomed(self) -> list[Iteration]:
+        """Returns those that were here, and so have no task that would end them."""
+        doomed = [iteration for iteration in self.arrived if iteration.doomed]
+        self.expected = deque(iteration for iteration in self.expected if not iteration.doomed)
+        self.arrived = deque(iteration for iteration in self.arrived if not iteration.doomed)
+        self.sleepers.wake()
+        return doomed
+
+
+class Pipeline(ABC):
+    """The iterations of one run, or of the calls that are submitted between two runs."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.budget = engine.budget
+        self.lock = engine.budget.lock
+        self.recorder = engine.new_recorder()
+        self.live: set[Iteration] = set()
+        self.admitting = True
+        """Whether there may be further iterations."""
+        self.to_sync = Gate(AWAITING_SYNC, SYNCING)
+        self.to_receive = Gate(AWAITING_RECEIVE, RECEIVING)
+        self.scopes: set[Scope] = set()
+        self.files = FileTable()
+        self.readers = Workers("reader", _MOST_READERS, engine.start_worker)
+        self.writers = Workers("writer", _MOST_WRITERS, engine.start_worker)
+        self._senders_bell: Bell = SimpleQueue()
+        self.budget.begin(self.recorder, self.live)
+
+    # What runs and calls do differently
+
+    @abstractmethod
+    def fail(self, iteration: Iteration, error: BaseException, stage: str) -> None:
+        """Doom the iteration, and see that its error is raised."""
+
+    def _start_outputs(self, iteration: Iteration) -> None:
+        """The jobs have ended. Start the iteration's copies and writes, and end one task."""
+        self.end_task(iteration)
+
+    @abstractmethod
+    def _on_empty(self) -> None:
+        """The last iteration that was alive has ended."""
+
+    # The changes of state
+
+    def admit(self, index: int, lane: Lane | None = None) -> Iteration | None:
+        """Wait for a free place, and begin an iteration there. `None` if none may begin."""
+        engine = self.engine
+        while True:
+            with self.lock:
+                if not self.admitting:
+                    return None
+                if len(self.live) < engine.depth:
+                    lane = lane or engine.only_lane or self._least_busy_lane()
+                    self.live.add(iteration := Iteration(self.budget, lane, index))
+                    return iteration
+                self.budget.sleepers.add(self._senders_bell)
+            self._senders_bell.get()
+
+    def _least_busy_lane(self) -> Lane:
+        return self.engine.least_busy(it.lane for it in self.live if it.state <= COMPUTING)
+
+    def add_task(self, iteration: Iteration) -> None:
+        """Only one of the iteration's own tasks may add another."""
+        with self.lock:
+            if not iteration.tasks:
+                raise abandonment()
+            iteration.tasks += 1
+
+    def end_task(self, iteration: Iteration) -> None:
+        with self.lock:
+            iteration.tasks -= 1
+            if iteration.tasks:
+                return
+            step = self._advance(iteration)
+        if step:
+            step(iteration)
+
+    def leave(self, scope: Scope, succeeded: bool) -> bool:
+        """End the scope's task. False if it was abandoned, which has ended that already."""
+        with self.lock:
+            if (iteration := scope.iteration) is None:
+                return False
+            scope.iteration, scope.since = None, math.inf
+            if iteration.state is RECEIVING:
+                iteration.received = succeeded
+            elif iteration.state is SENDING:
+                iteration.state = COMPUTING
+                if iteration.has_jobs and not iteration.doomed:
+                    self.to_receive.expected.append(iteration)
+                    if iteration.callback is not None:
+                        self.to_sync.expected.append(iteration)
+            iteration.tasks -= 1
+            if iteration.tasks:
+                return True
+            step = self._advance(iteration)
+        if step:
+            step(iteration)
+        return True
+
+    def hand_to_job(self, iteration: Iteration) -> None:
+        """For a submitted call: the sender's task becomes that of its one job."""
+        iteration.state = COMPUTING
+
+    def reclaim(self, scope: Scope) -> Iteration | None:
+        """Take the scope's task from it, for the caller to end. Only the first caller gets it."""
+        with self.lock:
+            iteration, scope.iteration = scope.iteration, None
+            return iteration
+
+    def _advance(self, iteration: Iteration) -> _Step | None:
+        """Under the lock, once a state's tasks have ended. Returns what must be done outside it."""
+        state = iteration.state
+        if state is RECEIVING or iteration.doomed or not iteration.has_jobs:
+            return self._retire
+        if state is COMPUTING and (iteration.needs_download or iteration.needs_host_work):
+            iteration.state, iteration.tasks = DOWNLOADING, 1
+            return self._start_outputs
+        gate = self.to_receive if iteration.callback is None or state is SYNCING else self.to_sync
+        iteration.state = gate.waiting
+        gate.arrived.append(iteration)
+        if gate.sleepers:
+            gate.sleepers.wake()
+        return None
+
+    def take(self, gate: Gate, scope: Scope, in_order: bool) -> bool:
+        """Give the scope the next iteration at the gate, if that is there.
+
+        Returns false if the caller should wait for the scope's bell, and try again. If it returns
+        true and the scope has no iteration, none will come.
+        """
+        with self.lock:
+            line = gate.expected if in_order else gate.arrived
+            if line and (iteration := line[0]).state is gate.waiting:
+                gate.expected.remove(iteration)
+                gate.arrived.remove(iteration)
+                iteration.state, iteration.tasks = gate.passed, 1
+                scope.iteration = iteration
+                if gate.sleepers:
+                    gate.sleepers.wake()  # another taker's turn may have come
+                return True
+            if gate.expected or self.admitting:
+                gate.sleepers.add(scope.bell)
+                return False
+            return True
+
+    def stop_admitting(self, doom_from: float = math.inf) -> list[Iteration]:
+        """Under the lock: begin no more iterations, and doom those from an index on.
+
+        Returns the doomed ones that waited at a gate. The caller must retire them.
+        """
+        self.admitting = False
+        for iteration in self.live:
+            if iteration.index >= doom_from:
+                iteration.doomed = True
+        self.budget.sleepers.wake()
+        return self.to_sync.remove_doomed() + self.to_receive.remove_doomed()
+
+    def _retire(self, iteration: Iteration) -> None:
+        """Give everything back, even if a traceback or a closure keeps the iteration itself."""
+        if iteration.transfers:
+            self.wait_for_transfers(iteration)
+        if iteration.appends:
+            if not iteration.received:
+                for file, size in iteration.appends:
+                    self.files.roll_back(file, size)
+            iteration.appends.clear()
+        for storage in iteration.storages:
+            storage.release()
+        iteration.handle = iteration.callback = None
+        with self.lock:
+            iteration.state = ENDED
+            self.live.remove(iteration)
+            self.budget.end(iteration)
+            if self.live:
+                return
+        self._on_empty()
+
+    def wait_for_transfers(self, iteration: Iteration) -> None:
+        """From a thread that is the iteration's only task, so that no more can start meanwhile."""
+        for transfer in iteration.transfers:
+            try:
+                transfer.wait()
+            except Exception as error:
+                self.fail(iteration, error, transfer.meter.stage)
+        iteration.transfers.clear()
+        iteration.download = None

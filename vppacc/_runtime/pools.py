@@ -16,7 +16,14 @@ RequiredRoute: TypeAlias = Literal["direct", "gds"] | None
 
 
 class Direction(enum.Enum):
-    """Which way a pool's buffers cross the link."""
+    """Which way a pool's buffers cross the link. Each is also a name of the package.
+
+    Attributes:
+        input: To the device, before the first job that uses the buffer.
+        output: To the host, after the iteration's jobs.
+        bidirectional: Both.
+        remote: Neither. The buffer has no host side.
+    """
 
     input = "input"
     output = "output"
@@ -25,7 +32,13 @@ class Direction(enum.Enum):
 
 
 class FileMode(enum.Enum):
-    """Whether a file's bytes go through host memory, or straight between storage and device."""
+    """How a pool's buffers are read from files and written to them.
+
+    Attributes:
+        h2c: Through host memory and the page cache.
+        p2p: By the most direct route that the storage and the device allow. The buffer has no
+            host side.
+    """
 
     h2c = "h2c"
     p2p = "p2p"
@@ -42,7 +55,13 @@ def _least_route(required: RequiredRoute, file_mode: FileMode | None) -> Route:
 
 
 class BufferPool:
-    """A kind of buffer, made by `create_bufpool`. It may serve several accelerators and runs."""
+    """A kind of buffer, made by `create_bufpool`. It may serve several accelerators and runs.
+
+    A pool holds no memory. It names one buffer in each iteration, and says how that travels.
+
+    Example:
+        >>> inputs = acc.create_bufpool(vpp.input, dtype=np.float32)
+    """
 
     def __init__(
         self,
@@ -69,7 +88,8 @@ class BufferPool:
         self._uploads = direction in (Direction.input, Direction.bidirectional)
         self._downloads = direction in (Direction.output, Direction.bidirectional)
         self._has_host_side = direction is not Direction.remote and file_mode is not FileMode.p2p
-        self._room = 0  # the size class of the largest buffer so far
+        self._room = 0
+        """The size class of the largest buffer so far. Smaller ones share its blocks."""
 
     def __repr__(self) -> str:
         mode = f" {self._file_mode.name}" if self._file_mode else ""
@@ -77,16 +97,20 @@ class BufferPool:
 
     @property
     def direction(self) -> Direction:
+        """Which way its buffers cross the link."""
         return self._direction
 
     @property
     def file_mode(self) -> FileMode | None:
+        """How its buffers meet files, if that was given."""
         return self._file_mode
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its items, in which counts and offsets are given."""
         return self._dtype
 
     @property
     def capacity(self) -> int:
+        """How many items were allocated ahead for each buffer. It is no limit."""
         return self._capacity

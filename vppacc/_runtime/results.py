@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from vppacc._backends.host import HostArray, host_view
 from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._memory.cache import Lease
+from vppacc._memory.recycling import is_only_in
+from vppacc._runtime.arrays import is_foreign_array, map_leaves
+from vppacc._runtime.lane import Copy, Lane, Transfer
 from vppacc._runtime.meters import Recorder
-from vppacc._runtime.recycling import is_only_in
-from vppacc._runtime.transfer import Copy, Transfer
-from vppacc._runtime.trees import map_leaves
-
-if TYPE_CHECKING:
-    from vppacc._runtime.lane import Lane
 
 _WORTH_PINNING = 64 << 10
 
@@ -31,6 +28,23 @@ def is_new_array(holder: list[Any]) -> bool:
     return own and is_only_in(holder)
 
 
+class PinnedResults:
+    """The results that callers still hold in one device's pinned memory.
+
+    Pinned memory is scarce and slow to get, so a caller who keeps many results gets copies.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self._most_calls = 2 * depth
+        self._leases: set[weakref.ref[Lease]] = set()
+
+    def admit(self, lease: Lease, arrays_per_call: int) -> bool:
+        if len(self._leases) >= self._most_calls * arrays_per_call:
+            return False
+        self._leases.add(weakref.ref(lease, self._leases.discard))
+        return True
+
+
 class _Fetched:
     """An array whose copy to the host is under way."""
 
@@ -42,9 +56,12 @@ class _Fetched:
 
 
 class Results:
-    """Copies on the job's own stream: the unit's next job may change what this one returned."""
+    """What one job returned.
 
-    __slots__ = ("_copies", "_lane", "_recorder", "_transfer", "_tree")
+    The copies go on the job's own stream, since the unit's next job may change these arrays.
+    """
+
+    __slots__ = ("_copies", "_lane", "_recorder", "_tree", "transfer")
 
     def __init__(
         self, lane: Lane, stream: Stream, recorder: Recorder, index: int, result: Any
@@ -53,27 +70,23 @@ class Results:
         self._recorder = recorder
         self._copies: list[Copy] = []
         self._tree = map_leaves(self._fetch, result)
-        self._transfer = (
+        self.transfer = (
             Transfer(stream, self._copies, recorder.download, index) if self._copies else None
         )
 
-    def collect(self) -> Any:
-        if not self._transfer:
-            return self._tree
-        self._transfer.wait()
-        return map_leaves(self._hand_over, self._tree)
+    def collect(self, pinned: PinnedResults) -> Any:
+        """Once the transfer has ended: the result as the caller gets it."""
 
-    def _hand_over(self, leaf: Any) -> Any:
-        """Pinned memory is scarce and slow to get, so a caller who keeps results gets copies."""
-        if not isinstance(leaf, _Fetched):
-            return leaf
-        if not leaf.array.ndim:
-            return leaf.array[()]  # CuPy's reductions give 0-d arrays where NumPy's give scalars
-        held, most = self._lane.pinned_results, 2 * self._lane.core.depth * len(self._copies)
-        if leaf.array.nbytes < _WORTH_PINNING or len(held) >= most:
-            return leaf.array.copy()
-        held.add(weakref.ref(leaf.lease, held.discard))  # a WeakSet could swallow a Ctrl-C
-        return leaf.array
+        def hand_over(leaf: Any) -> Any:
+            if type(leaf) is not _Fetched:
+                return leaf
+            if not leaf.array.ndim:  # CuPy's reductions give these where NumPy's give scalars
+                return leaf.array[()]
+            is_large = leaf.array.nbytes >= _WORTH_PINNING
+            stays = is_large and pinned.admit(leaf.lease, len(self._copies))
+            return leaf.array if stays else leaf.array.copy()
+
+        return map_leaves(hand_over, self._tree) if self.transfer else self._tree
 
     def _fetch(self, leaf: Any) -> Any:
         backend = self._lane.backend
@@ -81,17 +94,21 @@ class Results:
             if backend.xp is np and not backend.unified:
                 self._recorder.download.add_bytes(leaf.nbytes)
             return leaf.copy()  # it may be a buffer, the unit's state or a view of either
-        if not hasattr(leaf, "__dlpack__"):
+        if type(leaf) is backend.xp.ndarray and leaf.data.device_id == backend.index:
+            return self._download(leaf)
+        if not is_foreign_array(leaf):
             return leaf
         if borrowed := self._lane.device._borrow(leaf):
-            return self._download(backend.xp.asarray(borrowed[0], order="C"))
-        return np.from_dlpack(leaf).copy()
+            return self._download(borrowed[0])
+        return np.from_dlpack(leaf).copy() if hasattr(leaf, "__dlpack__") else leaf
 
     def _download(self, array: DeviceArray) -> _Fetched | HostArray:
         if not array.nbytes:
             return np.empty(array.shape, array.dtype)
+        backend = self._lane.backend
+        if not array.flags.c_contiguous:
+            array = backend.xp.asarray(array, order="C")
         lease = self._lane.host_cache.take(array.nbytes)
         self._recorder.system_allocations += lease.fresh
-        source = self._lane.backend.address(array)
-        self._copies.append(Copy(lease.address, source, array.nbytes, (lease, array)))
+        self._copies.append((lease.address, backend.address(array), array.nbytes, (lease, array)))
         return _Fetched(host_view(lease.address, array.shape, array.dtype, lease), lease)

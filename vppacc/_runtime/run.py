@@ -1,205 +1,134 @@
-"""A run's state: which iterations are alive, what ends it early, and when it is over."""
+"""A run: the threads that call its bodies, its jobs, what cuts it short, and its end.
+
+A failure is an index. Iterations from that index on are doomed, and skip their remaining steps,
+while earlier ones finish. That one rule gives the received prefix, the earliest error and `cancel`.
+"""
 
 from __future__ import annotations
 
-import concurrent.futures
+import contextlib
 import math
 import os
 import threading
+from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from vppacc._errors import UsageError, add_note
-from vppacc._files.table import FileTable
+from vppacc._runtime import outputs
+from vppacc._runtime.engine import Engine
+from vppacc._runtime.interrupts import Sleepers
 from vppacc._runtime.iteration import Iteration
-from vppacc._runtime.lane import Lane, Program
-from vppacc._runtime.recycling import Recycler
-from vppacc._runtime.scope import Post, here, waiting_on_pipeline
-from vppacc._runtime.turnstile import Bell, Turnstile
-from vppacc._runtime.workers import Workers
-from vppacc._trace.records import listeners
-
-if TYPE_CHECKING:
-    from vppacc._runtime.core import Core
+from vppacc._runtime.pipeline import Pipeline, Scope
+from vppacc._runtime.unit import Program
 
 GRACE_S = 1.0
 """How long a run that is stopping waits for a blocked body or pipe."""
-TICK_S = 0.05
-"""How often a caller that waits for a run looks for what may be blocking it."""
-_MOST_READERS = max(4, min(8, len(os.sched_getaffinity(0))))
-_MOST_WRITERS = 8
 
-unjoined: set[Run] = set()
-os.register_at_fork(after_in_child=unjoined.clear)
+going: set[Run] = set()
+"""The runs that have not ended."""
+exit_warnings: dict[object, str] = {}
+"""For each run that nobody has joined, what to say at exit. It must not keep the run alive."""
+os.register_at_fork(after_in_child=going.clear)
+os.register_at_fork(after_in_child=exit_warnings.clear)
 
 
-class Run:
-    """Everything here changes under `lock`, which is never held over user code or a device call."""
+class Verdict:
+    """A run's error. Its traceback holds buffers, so only those who wait for it keep this."""
 
-    def __init__(self, core: Core, program: Program) -> None:
-        self.core = core
+    error: BaseException | None = None
+
+
+class Run(Pipeline):
+    """From the first send or receive call to `join`. Its fields change under the lock."""
+
+    def __init__(self, engine: Engine, program: Program) -> None:
+        super().__init__(engine)
         self.program = program
-        self.lock = core.lock
-        self.depth = core.depth
-        self.memory_limit = core.memory_limit
-        self.recycler = Recycler(core.depth)
-        self.recorder = core.new_recorder()
-        self.files = FileTable()
-        self.readers = Workers("reader", _MOST_READERS, core)
-        self.writers = Workers("writer", _MOST_WRITERS, core)
-        self.to_sync = Turnstile(self)
-        self.to_receive = Turnstile(self)
-        self.threads: dict[str, threading.Thread] = {}
-        """By stage: the threads that call bodies."""
-        self.posts: set[Post] = set()
-        self.abandoned: set[threading.Thread] = set()
-
-        self.live: set[Iteration] = set()
-        self.retired = 0
+        self.stages: set[str] = set()
+        """Those that have a thread to call their body."""
         self.sending = True
-        self._next_index = 0
-        self._freed = Bell()
-
-        self.cutoff: float = math.inf
+        """Whether the sender is at work, or has yet to start."""
+        self.cutoff = math.inf
         """Iterations from this index on are doomed."""
-        self.error: BaseException | None = None
-        self.failure: str | None = None
-        """Outlives `error`, whose traceback holds buffers."""
         self.stopping_since: float | None = None
-        self.ended = threading.Event()
-        self._ending = False
-        self.joiners = 0
+        self.verdict = Verdict()
+        self.failure: str | None = None
+        """The name of the error's type, which outlives the verdict."""
+        self.ended = self.joined = False
+        self.sleepers = Sleepers()
+        """Those who wait for its end."""
 
         self.producers: set[Run] = set()
+        """The runs of a chain that this one receives from."""
         self.consumers: set[Run] = set()
         self.last_pull: float | None = None
-        unjoined.add(self)
+        """When `receive_one_*` was last at work."""
 
-    # Iterations
+        self._threads: list[threading.Thread] = []
+        self._abandoned: set[threading.Thread] = set()
+        self._ending = False
+        self._warning_key = object()
+        self.word_exit_warning()
+        going.add(self)
 
-    def open_iteration(self) -> Iteration | None:
-        """Wait for a free place. `None` if the run is stopping."""
-        while True:
-            with self.lock:
-                if self.cutoff != math.inf:
-                    return None
-                if len(self.live) < self.depth:
-                    lane = self.core.only_lane or self._least_busy_lane()
-                    iteration = Iteration(self, self._next_index, lane)
-                    self._next_index += 1
-                    self.live.add(iteration)
-                    return iteration
-                self._freed.waiting += 1
-            self._freed.wait()
+    def start(self, stage: str, loop: Callable[[Run, Scope], None]) -> None:
+        """Give a stage its thread."""
 
-    def _least_busy_lane(self) -> Lane:
-        return self.core.least_busy(other.lane for other in self.live if not other.computed)
+        def main() -> None:
+            with Scope(self, stage, self.end_sending if stage == "send" else None) as scope:
+                loop(self, scope)
 
-    def expect(self, iteration: Iteration) -> None:
-        """Give an iteration that has been sent its turn at each turnstile."""
         with self.lock:
-            if iteration.index < self.cutoff:
-                self.to_receive.expected[iteration] = None
-                if iteration.callback is not None:
-                    self.to_sync.expected[iteration] = None
+            if stage in self.stages:
+                raise UsageError(f"This run already has a {stage} body. Join it before the next.")
+            self._threads.append(self.engine.start_thread(stage, main))
+            self.stages.add(stage)
 
-    def forget(self, iteration: Iteration) -> None:
-        with self.lock:
-            if iteration in self.live:  # after Ctrl-C, it may be retired twice
-                iteration.lane.returned += iteration.charged
-                self.retired += 1
-                self.live.remove(iteration)
-            if listeners:
-                self.core.pipeline.note_memory(iteration.lane)
-            if self._freed.waiting:
-                self._freed.ring()
-        if not self.sending:
-            self._end_if_over()
-
-    @property
-    def sender_waits(self) -> bool:
-        return bool(self._freed.waiting)
-
-    def may_send_more(self) -> bool:
-        return self.sending and self.cutoff == math.inf
-
-    def end_sending(self) -> None:
-        with self.lock:
-            self.sending = False
-        self._sweep()
-
-    def count_as_read(self, begin: float, iteration: Iteration, nbytes: int) -> None:
-        """A read that the send body made on the spot belongs to the read stage."""
-        end = perf_counter()
-        self.recorder.read.add(begin, end, iteration.index, nbytes)
-        if here.post:
-            here.post.waited += end - begin
-
-    # Waiting for memory. Only the sender does, and only while earlier iterations can free some.
-
-    def wait_for_room(self, iteration: Iteration, lane: Lane, nbytes: int) -> None:
-        """Wait until `nbytes` more fit within the memory limit."""
-        core = self.core
-        own = iteration.charged if lane is iteration.lane else 0
-        while True:
-            with self.lock:
-                if core.fits(lane.charged + nbytes):
-                    return
-                if not core.fits(lane.resident + own + nbytes) or len(self.live) <= 1:
-                    raise core.over_limit(lane, nbytes, own)
-                retired = self.retired
-            self.recorder.waited_for_memory = True
-            self.wait_for_retirement(iteration, retired)
-
-    def wait_for_retirement(self, iteration: Iteration, retired: int) -> bool:
-        """Wait until more than `retired` iterations have ended. False if no more can."""
-        while True:
-            with self.lock:
-                if self.retired != retired or len(self.live) <= 1:
-                    return self.retired != retired
-                if iteration.doomed:
-                    raise concurrent.futures.CancelledError("The run is stopping.")
-                self._freed.waiting += 1
-            with waiting_on_pipeline():
-                self._freed.wait()
+    def _start_outputs(self, iteration: Iteration) -> None:
+        try:
+            if iteration.needs_download:
+                outputs.queue_download(self, iteration, iteration.lane.download, None)
+            if iteration.callback is None:
+                outputs.deliver_all(self, iteration)
+        except BaseException as error:
+            self.fail(iteration, error, "download")
+        super()._start_outputs(iteration)
 
     # Ending early
 
-    def fail(self, error: BaseException, stage: str, index: int) -> None:
-        """Doom iteration `index` and all after it. The earliest failure is the run's."""
-        note = f"Raised in the {stage} stage of iteration {index} of {self.core.name}."
+    def fail(self, iteration: Iteration, error: BaseException, stage: str) -> None:
+        """Doom the iteration and all after it. The earliest failure is the run's."""
+        note = f"Raised in the {stage} stage of iteration {iteration.index} of {self.engine.name}."
         with self.lock:
-            if index >= self.cutoff or self._ending:
+            if iteration.index >= self.cutoff or self._ending:
                 return
-            self.cutoff = index
             add_note(error, note)
             self._note_stop(error)
-            producers = list(self.producers)
-        self._sweep()
-        for producer in producers:
-            producer.abort(error)
-        for consumer in list(self.consumers):
-            consumer.inherit(error)
+            producers, idle = list(self.producers), self._cut_at(iteration.index)
+        self._retire_all(idle)
+        self._pass_on(error, producers)
 
-    def abort(self, error: BaseException | None = None) -> None:
-        """Doom every iteration: a cancel, or the failure of the run that this one feeds."""
+    def cancel(self, error: BaseException | None = None) -> None:
+        """Doom every iteration. `error` is the failure of the run that this one feeds, if any."""
         with self.lock:
             if self.cutoff < 0 or self._ending:
                 return
-            self.cutoff = -1
-            # Once it has been swept it may be joined, which clears its error and its producers.
-            cause = error if self.error is None else self.error
+            cause = error if self.verdict.error is None else self.verdict.error
             self._note_stop(cause)
-            self.sending &= "send" in self.threads
-            producers = list(self.producers)
-        self._sweep()
+            self.sending &= "send" in self.stages
+            producers, idle = list(self.producers), self._cut_at(-1)
+        self._retire_all(idle)
+        self._pass_on(cause, producers)
+
+    def _pass_on(self, error: BaseException | None, producers: list[Run]) -> None:
+        """End the rest of a chain. The producers were listed earlier, as `join` forgets them."""
         for producer in producers:
-            producer.abort(cause)
+            producer.cancel(error)
         for consumer in list(self.consumers):
-            if cause is None:
-                consumer.abort()
+            if error is None:
+                consumer.cancel()
             else:
-                consumer.inherit(cause)
+                consumer.inherit(error)
 
     def inherit(self, error: BaseException) -> None:
         """The run that feeds this one has failed. What it made before that still comes through."""
@@ -207,80 +136,95 @@ class Run:
             if self.stopping_since is not None or self._ending:
                 return
             self._note_stop(error)
-        for consumer in list(self.consumers):
-            consumer.inherit(error)
-
-    def leave(self, post: Post) -> bool:
-        """Take the post's hold back. False if it was abandoned, and must touch nothing more."""
-        with self.lock:
-            kept = post.iteration is not None
-            post.iteration = None
-        return kept
+        self._pass_on(error, [])
 
     def abandon_blocked(self) -> None:
-        """Once the run is stopping: wait no longer for posts that have been blocked too long."""
-        for post in list(self.posts):
+        """Once the run is stopping, go on without the scopes that have been blocked too long."""
+        for scope in list(self.scopes):
             with self.lock:
-                iteration, since = post.iteration, self.stopping_since
-                if not iteration or not since or perf_counter() - max(since, post.since) < GRACE_S:
+                since = self.stopping_since
+                if since is None or perf_counter() - max(since, scope.since) < GRACE_S:
                     continue
-                post.iteration = None
-                self.abandoned.add(post.thread)
-                if self.error is not None and not iteration.doomed:
+                if not (iteration := self.reclaim(scope)):
+                    continue
+                self._abandoned.add(scope.thread)
+                if self.verdict.error is not None and not iteration.doomed:
                     add_note(
-                        self.error,
-                        f"The {post.stage} stage of iteration {iteration.index} was blocked, "
+                        self.verdict.error,
+                        f"The {scope.stage} stage of iteration {iteration.index} was blocked, "
                         "and was abandoned with every later iteration.",
                     )
-                self.cutoff = min(self.cutoff, iteration.index)
-            self._sweep()
-            if post.on_abandon:
-                post.on_abandon()
-            iteration.release()
-
-    def recover(self, post: Post, error: BaseException) -> None:
-        """Ctrl-C struck a post in the runtime's own code: retire what it took, wherever it was."""
-        post.iteration = None
-        for iteration in list(self.live):
-            if iteration.taker is post:
-                if not iteration.received:
-                    iteration.fail(error, post.stage)
-                iteration.retire()
-        self._sweep()
-
-    def abandonment(self) -> UsageError:
-        return UsageError(
-            "The run stopped while this body was blocked, and has gone on without it."
-        )
+                idle = self._cut_at(iteration.index)
+            self._retire_all(idle)
+            if scope.on_abandon:
+                scope.on_abandon()
+            self.end_task(iteration)
 
     def _note_stop(self, error: BaseException | None) -> None:
-        self.error = error
+        self.verdict.error = error
         self.failure = None if error is None else type(error).__name__
         self.stopping_since = self.stopping_since or perf_counter()
 
-    def _sweep(self) -> None:
-        """Wake every waiting thread, and retire the doomed iterations that nothing holds."""
-        with self.lock:
-            waiting = self.to_sync.sweep() + self.to_receive.sweep()
-            self._freed.ring()
-        for iteration in waiting:
-            iteration.retire()
-        self._end_if_over()
+    def _cut_at(self, index: int) -> list[Iteration]:
+        self.cutoff = min(self.cutoff, index)
+        return self.stop_admitting(doom_from=index)
+
+    def _retire_all(self, iterations: list[Iteration]) -> None:
+        for iteration in iterations:
+            self._retire(iteration)
+        self._on_empty()
 
     # The end
 
-    def _end_if_over(self) -> None:
+    def end_sending(self) -> None:
+        with self.lock:
+            self.sending = False
+            self.stop_admitting()
+        self._on_empty()
+
+    def _on_empty(self) -> None:
         with self.lock:
             if self.sending or self.live or self._ending:
                 return
             self._ending = True
         try:
-            self.recycler.clear()
+            self.budget.recycler.forget()
             if (error := self.files.close()) and self.stopping_since is None:
-                error.add_note(f"Raised in the write stage of {self.core.name}, at the run's end.")
+                add_note(
+                    error, f"Raised in the write stage of {self.engine.name}, at the run's end."
+                )
                 self._note_stop(error)
+            self.word_exit_warning()
         finally:
             self.readers.stop()
             self.writers.stop()
+            del self.program  # the accelerator keeps its last run, which must not keep it in turn
+            going.discard(self)
             self.recorder.end = perf_counter()
-            self.ended.set()
+            self.ended = True
+            self.sleepers.wake()
+
+    def word_exit_warning(self) -> None:
+        failure = ""
+        if self.verdict.error is not None:
+            with contextlib.suppress(Exception):  # the user's own `__repr__` may fail
+                failure = f" It had failed with {self.verdict.error!r}."
+        exit_warnings[self._warning_key] = (
+            f"The program ends without joining the run of {self.engine.name}, so its results may "
+            f"be incomplete.{failure} Call join, or use the accelerator in a with block."
+        )
+
+    def clear_up(self) -> None:
+        """Once it has ended and has been joined."""
+        groups = self._threads, self.readers.threads, self.writers.threads
+        for thread in [thread for group in groups for thread in group]:
+            if thread not in self._abandoned:
+                thread.join()
+        with self.lock:
+            for group in groups:
+                group.clear()
+            self.joined = True
+            self.verdict = Verdict()
+            self.producers.clear()
+        exit_warnings.pop(self._warning_key, None)
+        self.engine.trim_caches()

@@ -8,20 +8,39 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StageStats:
-    """What one stage did."""
+    """What one stage did. See `Stats.stages`.
+
+    Attributes:
+        seconds: Its busy time, added up over everything that works on it at once.
+        bytes: What it moved.
+        utilization: The share of the run in which it could have done no more, from 0 to 1.
+        bytes_per_second: Its speed while any of it was at work.
+    """
 
     seconds: float
-    """Its busy time, added up over everything that works on it at once."""
     bytes: int
     utilization: float
-    """The share of the run in which it could have done no more, from 0 to 1."""
     bytes_per_second: float
-    """Its speed while any of it was at work."""
 
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot of a run. It prints as a table that names the slowest stage."""
+    """A snapshot of a run, from `VPP_ACC.stats`. It prints as a table that names the slowest stage.
+
+    Attributes:
+        seconds: How long the run has lasted.
+        iterations: How many times the send body was called, or how many calls were submitted.
+        jobs: How many times the kernel has run.
+        system_allocations: How many buffers no cache could serve. It stops growing once warm.
+        peak_bytes: The most that counted against `memory_limit` on one device.
+        stages: By name: send, read, upload, kernel, sync, download, write and receive.
+        routes: The bytes of files that went by each route that ran: "gds", "direct" or "plain".
+        advice: What is likeliest to make the run faster. The wording may change.
+
+    Example:
+        >>> print(acc.stats())
+        >>> acc.stats().stages["upload"].bytes_per_second
+    """
 
     seconds: float
     iterations: int
@@ -30,24 +49,26 @@ class Stats:
     peak_bytes: int
     stages: Mapping[str, StageStats]
     routes: Mapping[str, int]
-    """The bytes of files that went by each route that ran: "gds", "direct" or "plain"."""
     advice: str = ""
-    """What is likeliest to make the run faster. The wording may change."""
 
     @property
     def bytes_to_device(self) -> int:
+        """What crossed the link to the devices. On `cpu` nothing does."""
         return self.stages["upload"].bytes
 
     @property
     def bytes_to_host(self) -> int:
+        """What crossed the link to the host."""
         return self.stages["download"].bytes
 
     @property
     def bytes_read(self) -> int:
+        """What was read from files."""
         return self.stages["read"].bytes
 
     @property
     def bytes_written(self) -> int:
+        """What was written to files."""
         return self.stages["write"].bytes
 
     @property
@@ -58,7 +79,7 @@ class Stats:
 
     @property
     def bottleneck(self) -> str | None:
-        """The stage that was busy for most of the run."""
+        """The stage that was busy for most of the run, or `None` if none has run."""
         slowest = max(self.stages, key=lambda name: self.stages[name].utilization)
         return slowest if self.stages[slowest].seconds else None
 

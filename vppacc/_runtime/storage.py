@@ -1,9 +1,11 @@
-"""The memory behind a buffer: its host side, its device side, and the files tied to it."""
+"""The memory behind a buffer: its host side, its device side, and the files that are tied to it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import bisect
+import enum
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +14,40 @@ from vppacc._backends.interface import DeviceArray, Shape
 from vppacc._errors import UsageError
 from vppacc._files.file import File
 from vppacc._memory.device import Device
+from vppacc._runtime.budget import Claim
+from vppacc._runtime.lane import Arrival, Copy
 from vppacc._runtime.pools import BufferPool
-from vppacc._runtime.recycling import SMALL
-from vppacc._runtime.transfer import Arrival, Copy
-
-if TYPE_CHECKING:
-    from vppacc._runtime.iteration import Iteration
+from vppacc._runtime.states import RECEIVING
 
 BYTE = np.dtype(np.uint8)
+
+
+class Phase(enum.Enum):
+    """How far a buffer has come."""
+
+    GROWING = enum.auto()
+    """It has no memory yet, and `file_buf` may still add to it."""
+    SIZED = enum.auto()
+    """Its size is final, and counts against the memory limit."""
+    PLACED = enum.auto()
+    """A job has been given its device side."""
+
+
+class Origin(enum.Enum):
+    """Where a buffer came from."""
+
+    POOL = enum.auto()
+    FILES = enum.auto()
+    ARRAY = enum.auto()
+    """It is the caller's array, which the link or the kernel can use as it is."""
+    MIRROR = enum.auto()
+    """It is a copy of the caller's array, which is strided or not pinned."""
+    CHAIN = enum.auto()
+    """Another accelerator handed it over."""
+
+
+GROWING, SIZED, PLACED = Phase
+POOL, FILES, ARRAY, MIRROR, CHAIN = Origin
 
 
 class Tie(NamedTuple):
@@ -33,185 +61,239 @@ class Tie(NamedTuple):
 
 
 class Storage:
-    """One pool's buffer in one iteration. Class attributes are the defaults, which cost nothing."""
+    """One pool's buffer in one iteration."""
 
-    fixed = False
-    """Whether its size is final and charged. Until then `file_buf` may grow it."""
-    used = False
-    """Whether it has been given to a job."""
-    handed_out = False
-    """Whether the receive body has had its host side, and may have kept it."""
-    transferred = False
-    from_files = False
-    follows_inputs = False
-    """Whether it is the dummy output, as large as the iteration's largest input."""
+    # The fields that most buffers never set have their defaults here, which costs nothing.
     ties: Sequence[Tie] = ()
+    """The empty ones first, then the others by their place in the buffer."""
     cursor = 0
-    """The end of the last range tied."""
-    staging: HostArray | None = None
-    """Contiguous host memory that the link can use. On `cpu` it is the device side too."""
-    staging_address = 0
+    """The end of the range that was tied last."""
+    size_rule: Callable[[], int] | None = None
+    """For the dummy output, which is as large as the iteration's largest input: its bytes."""
     borrowed: HostArray | None = None
-    """The caller's own array, which `staging` either views or mirrors."""
-    mirrored = False
-    host_side_is_current = False
-    """Whether it is an input that came by way of the host, so that a sync has nothing to copy."""
-    device: DeviceArray = None
-    device_address = 0
+    """The caller's own array."""
     arrival: Arrival | None = None
     fetched: HostArray | None = None
-    """A small output's bytes, copied ahead of the sync callback."""
+    """A small output's bytes, which were copied ahead of the sync callback."""
+    host_is_current = False
+    """Whether it is an input that came by way of the host, so that a sync has nothing to copy."""
+    _handed_out = False
 
-    def __init__(self, iteration: Iteration | None, pool: BufferPool, shape: Shape, nbytes: int):
-        self.iteration = iteration
+    def __init__(
+        self, claim: Claim | None, pool: BufferPool, origin: Origin, shape: Shape, nbytes: int
+    ) -> None:
+        self.claim = claim
+        """Its iteration, until that ends."""
         self.pool = pool
+        self.origin = origin
+        self.phase = GROWING
         self.shape = shape
         self.nbytes = nbytes
+        self.staging: HostArray | None = None
+        """Contiguous host memory that the link can use. On `cpu` it is the device side too."""
+        self.device: DeviceArray = None
+        self.staging_address = self.device_address = 0
 
-    def owner(self) -> Iteration:
-        if self.iteration is None:
+    def owner(self) -> Claim:
+        if self.claim is None:
             raise UsageError(
                 "This Buffer's iteration has ended. To keep its data, keep get_buf's array."
             )
-        return self.iteration
+        return self.claim
 
-    def resize(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.shape = (nbytes // self.pool._dtype.itemsize,)
+    # Its size
+
+    def grow_to(self, nbytes: int) -> None:
+        if nbytes > self.nbytes:
+            self.nbytes = nbytes
+            self.shape = (nbytes // self.pool._dtype.itemsize,)
 
     def refresh_size(self) -> None:
-        if self.follows_inputs and not self.fixed:
-            inputs = (s.nbytes for s in self.owner().storages if s.pool._uploads or s.transferred)
+        if self.size_rule and self.phase is GROWING:
             itemsize = self.pool._dtype.itemsize
-            self.resize(-(-max(inputs, default=0) // itemsize) * itemsize)
+            self.grow_to(-(-self.size_rule() // itemsize) * itemsize)
 
-    def fix(self, staged: bool = False) -> None:
+    def follow(self, size_rule: Callable[[], int] | None) -> None:
+        """From now on, take the size from `size_rule`, or with `None` keep the present one."""
+        self.refresh_size()
+        self.size_rule = size_rule
+
+    def place_among_ties(self, start: int, nbytes: int) -> int:
+        """The index that a tie of this range would have. Raises if it overlaps another."""
+        ties = self.ties
+        if start >= self.nbytes or not nbytes:
+            return len(ties) if nbytes else 0
+        place = bisect.bisect(ties, start, key=lambda tie: tie.start if tie.nbytes else -1)
+        for other in ties[max(place - 1, 0) : place + 1]:
+            if other.nbytes and other.start < start + nbytes and start < other.start + other.nbytes:
+                raise ValueError(
+                    f"Items from {max(start, other.start) // self.pool._dtype.itemsize} on are "
+                    "already tied to a file. Choose a buf_offset where the ranges do not overlap."
+                )
+        return place
+
+    def tie(self, tie: Tie) -> None:
+        ties = self.ties if isinstance(self.ties, list) else []
+        ties.insert(self.place_among_ties(tie.start, tie.nbytes), tie)
+        self.ties = ties
+        self.cursor = tie.start + tie.nbytes
+        self.grow_to(self.cursor)
+
+    def fix_size(self, staged: bool) -> None:
         """Make the size final, once there is memory for it. A refusal changes nothing."""
-        iteration = self.iteration or self.owner()
-        if self.follows_inputs:
+        claim = self.claim or self.owner()
+        budget = claim.budget
+        if self.origin is FILES:
             self.refresh_size()
-        if iteration.run.memory_limit is not None:
-            iteration.wait_for_room(self.nbytes)
+        if budget.limit is not None:
+            budget.wait_for_room(claim, self.nbytes)
         if staged:
-            self._allocate_staging(iteration)
-        iteration.charge(self.nbytes)
-        self.fixed = True
+            self.staging, self.staging_address = budget.allocate(
+                claim, self.pool, self.shape, self.nbytes, True
+            )
+        budget.charge(claim, self.nbytes)
+        self.phase = SIZED
+
+    # Its memory
+
+    def borrow_from_host(self, array: HostArray, address: int | None) -> None:
+        """`address` is the array's if it can be used where it is, else `None`."""
+        self.borrowed = array
+        if address is None:
+            self.origin = MIRROR
+        else:
+            self.staging, self.staging_address = array.view(), address
+        self.fix_size(staged=address is None)
+
+    def borrow_from_device(self, array: DeviceArray, arrival: Arrival) -> None:
+        self.fix_size(staged=False)
+        self.device, self.device_address = array, self.owner().lane.backend.address(array)
+        self.arrival = arrival
 
     def stage(self) -> HostArray:
-        """The contiguous host side, allocated at its first need."""
+        """The contiguous host side, which is allocated at its first need."""
         if self.staging is None:
-            if self.fixed:
-                self._allocate_staging(self.owner())
+            if self.phase is GROWING:
+                self.fix_size(staged=True)
             else:
-                self.fix(staged=True)
+                self._allocate_staging(self.owner())
         assert self.staging is not None
         return self.staging
 
-    def _allocate_staging(self, iteration: Iteration) -> None:
-        pool, lane = self.pool, iteration.lane
-        # A small array of a pool with large ones would keep a large block from them.
-        recycled = lane.recycles and self.nbytes <= SMALL >= pool._room
-        if recycled and (found := iteration.run.recycler.take(pool, self.shape)):
-            self.staging, self.staging_address = found
-            return
-        lease = iteration.lease(lane.host_cache, self.nbytes, pool)
-        self.staging = host_view(lease.address, self.shape, pool._dtype, lease)
-        self.staging_address = lease.address
-        if recycled:
-            iteration.run.recycler.keep(pool, self.staging, lease.address)
+    def _allocate_staging(self, claim: Claim) -> None:
+        found = claim.budget.allocate(claim, self.pool, self.shape, self.nbytes, True)
+        self.staging, self.staging_address = found
 
-    def place(self, iteration: Iteration) -> None:
-        """Give it a device side, and freeze an input."""
-        pool, lane = self.pool, iteration.lane
-        if not self.fixed:
-            self.fix(staged=lane.unified or pool._has_host_side)
+    def allocate_device_side(self, claim: Claim) -> None:
+        """A refusal leaves it as usable as it was."""
+        pool, lane = self.pool, claim.lane
+        if self.phase is GROWING:
+            self.fix_size(staged=lane.unified or pool._has_host_side)
         if self.device is not None:
-            pass
-        elif lane.unified:
-            self.device = self.stage() if self.staging is None else self.staging
-            self.device_address = self.staging_address
+            return
+        if self.staging is None and (lane.unified or pool._uploads or pool._downloads):
+            self._allocate_staging(claim)  # now, because only the sender may wait for memory
+        if lane.unified:
+            self.device, self.device_address = self.staging, self.staging_address
         else:
-            if pool._uploads or pool._downloads:
-                self.stage()  # now, because only the sender may wait for memory
-            lease = iteration.lease(lane.device_cache, self.nbytes, pool)
-            self.device = lane.backend.view(lease.address, self.shape, pool._dtype, lease)
-            self.device_address = lease.address
-        if pool._uploads and not pool._downloads:
+            found = claim.budget.allocate(claim, pool, self.shape, self.nbytes, False)
+            self.device, self.device_address = found
+
+    def place(self) -> None:
+        """It goes to its first job. From now on, neither side of an input may be written."""
+        self.phase = PLACED
+        if self.pool._uploads and not self.pool._downloads:
             if self.staging is not None:
-                self.host_side_is_current = True
+                self.host_is_current = True
                 set_writable(self.staging, False)
             if self.device is not self.staging and type(self.device) is np.ndarray:
                 set_writable(self.device, False)
 
+    def note_read_to_device(self) -> None:
+        """Some of a file's bytes went straight to the device, and so are not on the host."""
+        self.host_is_current = False
+
     def device_array(self, device: Device) -> DeviceArray:
         return self.device
 
+    def staged_bytes(self, start: int, nbytes: int) -> HostArray:
+        """A range of `staging`, which can be written even once an input is read-only."""
+        owner = self.stage()
+        return host_view(self.staging_address + start, (nbytes,), BYTE, owner)
+
+    def upload(self) -> Copy:
+        return self.device_address, self.staging_address, self.nbytes, (self.staging, self.device)
+
+    def download(self, start: int, nbytes: int) -> Copy:
+        memory = self.stage(), self.device
+        return self.staging_address + start, self.device_address + start, nbytes, memory
+
+    # What the user sees of it
+
     def host(self) -> HostArray:
-        """What the user sees of it."""
-        iteration = self.owner()
+        claim = self.owner()
         if not self.pool._has_host_side or (self.device is not None and self.staging is None):
             raise UsageError(
                 f"This buffer of {self.pool!r} has no host side. Use an h2c pool of host "
                 "arrays, or write it out with sync_output_to_file."
             )
-        if self.ties and not iteration.receiving:
+        if self.ties and claim.state is not RECEIVING:
             raise UsageError(
                 "A file's data is not on the host before the receive body. Use get_buf there."
             )
         return self.stage() if self.borrowed is None else self.borrowed
 
-    def received(self) -> HostArray:
+    def hand_out(self) -> HostArray:
         """The host side, as the receive body's to keep and to change."""
-        if self.staging is not None and self.borrowed is None and self.pool._has_host_side:
-            array = self.staging
-        else:
+        array = self.staging
+        if array is None or self.borrowed is not None or not self.pool._has_host_side:
             array = self.host()
-        self.handed_out = True
-        if self.host_side_is_current and self.borrowed is None:
+        self._handed_out = True
+        if self.host_is_current and self.borrowed is None:
             array = array.view()
-            array.setflags(write=True)
+            set_writable(array, True)
         return array
 
-    def part_from_kept_array(self, iteration: Iteration) -> None:
-        """Move to new host memory, so that further jobs and the caller leave each other alone."""
-        kept = self.stage()
-        self._allocate_staging(iteration)
-        self.stage()[...] = kept
-        if iteration.lane.unified:
-            self.device, self.device_address = self.staging, self.staging_address
-        if self.host_side_is_current:
-            set_writable(self.staging, False)
-        self.borrowed = None
-        self.handed_out = self.mirrored = False
+    # Its end
 
-    def staged_bytes(self, start: int, nbytes: int) -> HostArray:
-        """A range of `staging`, writable even once an input is frozen."""
-        owner = self.stage()
-        return host_view(self.staging_address + start, (nbytes,), BYTE, owner)
-
-    def upload(self) -> Copy:
-        memory = self.staging, self.device
-        return Copy(self.device_address, self.staging_address, self.nbytes, memory)
-
-    def download(self, start: int, nbytes: int) -> Copy:
-        memory = self.stage(), self.device
-        return Copy(self.staging_address + start, self.device_address + start, nbytes, memory)
-
-    def release(self) -> None:
-        """Let go of the memory. It returns to its cache once no array is over it."""
-        self.iteration = self.staging = self.device = self.borrowed = None
+    def pass_on(self, heir: Claim) -> None:
+        """Become a buffer of another accelerator's iteration, on the same device."""
+        claim = self.owner()
+        heir.budget.wait_for_room(heir, self.nbytes)
+        if self.staging is not None and (self._handed_out or self.borrowed is not None):
+            self._part_from_callers_array(self.staging, heir)
+        heir.budget.charge(heir, self.nbytes)
+        claim.budget.refund(claim, self.nbytes)
+        self.claim, self.origin = heir, CHAIN
         self.arrival = self.fetched = None
         self.ties = ()
+
+    def _part_from_callers_array(self, kept: HostArray, heir: Claim) -> None:
+        """Move to new host memory, so that further jobs and the caller leave each other alone."""
+        self._allocate_staging(heir)
+        self.stage()[...] = kept
+        if heir.lane.unified:
+            self.device, self.device_address = self.staging, self.staging_address
+        if self.host_is_current:
+            set_writable(self.staging, False)
+        self.borrowed = None
+        self._handed_out = False
+
+    def release(self) -> None:
+        """Let go of the memory. It can be used again once no array is over it."""
+        self.claim = self.staging = self.device = self.arrival = None
+        if self.origin is not POOL or self.fetched is not None:
+            self.borrowed = self.fetched = self.size_rule = None
+            self.ties = ()
 
 
 class Resident(Storage):
     """A read-only array that stays on every device of an accelerator."""
 
-    fixed = used = True
-
-    def __init__(self, pool: BufferPool, staging: HostArray, copies: dict[Device, Any]) -> None:
-        super().__init__(None, pool, staging.shape, staging.nbytes)
-        self.staging = staging
+    def __init__(self, pool: BufferPool, host: HostArray, copies: dict[Device, DeviceArray]):
+        super().__init__(None, pool, POOL, host.shape, host.nbytes)
+        self.phase = PLACED
+        self.staging = host
         self._copies = copies
 
     def host(self) -> HostArray:

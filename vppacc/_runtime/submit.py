@@ -1,0 +1,442 @@
+"""`submit` and `map`. Each call is an iteration with one job, which fails alone.
+
+The caller copies the arguments and puts the call in a queue. From there a sender's thread takes it,
+waits for a place and for memory as a send body would, and sends it the same way.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from vppacc._backends.host import HostArray, host_view, ordinary_array, set_writable
+from vppacc._backends.interface import DeviceArray
+from vppacc._errors import DeviceError, OutOfMemory, UsageError
+from vppacc._exiting import at_exit
+from vppacc._memory.arguments import plain_dtype
+from vppacc._runtime import inputs
+from vppacc._runtime.arrays import (
+    CONTAINERS,
+    SCALARS,
+    is_foreign_array,
+    is_on_host,
+    map_leaves,
+    plain_array,
+    snapshot,
+)
+from vppacc._runtime.buffer import Buffer
+from vppacc._runtime.engine import Engine
+from vppacc._runtime.future import Future
+from vppacc._runtime.interrupts import Sleepers
+from vppacc._runtime.iteration import Iteration
+from vppacc._runtime.lane import ForeignWrite, Lane
+from vppacc._runtime.pipeline import Pipeline
+from vppacc._runtime.pools import BufferPool, Direction
+from vppacc._runtime.storage import Resident
+from vppacc._runtime.threads import Copier
+from vppacc._runtime.unit import Job, Program
+
+_SMALL = 64 << 10  # on `cpu`, NumPy copies an array of up to this size faster than our cache can
+_MOST_ROUNDING = 64  # an argument does not take a block that is more times its size than this
+_SLOW_SOURCE_S = 1e-3
+
+
+class Interest:
+    """Whether anyone still wants the results of a `map`."""
+
+    lost = False
+
+
+class _Argument:
+    """A host array among a call's arguments, which has to reach the device."""
+
+    __slots__ = ("address", "array", "buffer", "pool")
+
+    pool: BufferPool
+    address: int | None
+    """Where its copy lies, if the device can use that as it is."""
+    buffer: Buffer
+
+    def __init__(self, array: HostArray) -> None:
+        self.array = array
+
+
+class Call(Job):
+    __slots__ = (
+        "_calls",
+        "arrays",
+        "error",
+        "future",
+        "interest",
+        "is_bound",
+        "iteration",
+        "lane",
+        "nbytes",
+        "outcome",
+    )
+
+    iteration: Iteration
+
+    def __init__(
+        self,
+        calls: Calls,
+        program: Program,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        interest: Interest,
+    ) -> None:
+        self._calls = calls
+        self.program = program
+        self.interest = interest
+        self.recorder = calls.recorder
+        self.future: Future[Any] = Future(calls.engine, True)
+        self.lane: Lane | None = None
+        """The lane that a device array among the arguments ties it to."""
+        self.arrays: list[_Argument] = []
+        self.is_bound = True
+        """Whether the arguments are already what the kernel takes, on whichever device."""
+        self.nbytes = 0
+        """The bytes of its host arrays."""
+        self.arrivals = ()
+        self.outcome: tuple[Any] | None = None
+        """What the kernel returned, once it has."""
+        self.error: BaseException | None = None
+        self.args = captured = []
+        for arg in args:
+            captured.append(self._capture(arg))
+        self.kwargs = map_leaves(self._capture, kwargs) if kwargs else kwargs
+
+    def _capture(self, arg: Any) -> Any:
+        if type(arg) is np.ndarray:
+            self.nbytes += (nbytes := arg.nbytes)
+            dtype = arg.dtype
+            is_plain = dtype.isnative and not dtype.hasobject
+            if is_plain and nbytes <= self._calls.largest_copied_by_numpy:
+                copy = arg.copy()
+                set_writable(copy, False)
+                return copy
+            self.is_bound = False
+            self.arrays.append(argument := _Argument(arg))
+            return argument
+        if type(arg) in SCALARS:
+            return arg
+        if isinstance(arg, np.ndarray):
+            return self._capture(plain_array(arg))
+        if isinstance(arg, CONTAINERS):
+            return map_leaves(self._capture, arg)
+        if type(arg) is Buffer:
+            if not isinstance(arg._storage, Resident):
+                raise UsageError("submit takes NumPy arrays and resident buffers, not this Buffer.")
+            self.is_bound = False
+            return arg
+        if is_foreign_array(arg):
+            return self._capture(np.from_dlpack(arg)) if is_on_host(arg) else self._borrow(arg)
+        return snapshot(arg)
+
+    def _borrow(self, array: Any) -> DeviceArray:
+        lane, ours, written = self._calls.engine.borrow(array)
+        if self.lane not in (None, lane):
+            raise UsageError("The arguments are on different devices. Put them on one.")
+        self.lane = lane
+        self.arrivals = [*self.arrivals, ForeignWrite(written)]
+        if isinstance(ours, np.ndarray):
+            set_writable(ours, False)
+        return ours
+
+    def bind(self) -> None:
+        """On the sender's thread: make buffers of the arrays, and send them to the device."""
+        iteration, storages = self.iteration, []
+        while self.arrays:
+            argument = self.arrays.pop(0)
+            buffer = iteration.borrow_from_host(argument.pool, argument.array, argument.address)
+            argument.buffer = buffer
+            del argument.array
+            storages.append(buffer._storage)
+        self.arrivals = [*self.arrivals, *inputs.send_to_device(self._calls, iteration, storages)]
+        self.args, self.kwargs = map_leaves(self._device_side, (self.args, self.kwargs))
+
+    def _device_side(self, leaf: Any) -> Any:
+        if type(leaf) is _Argument:
+            leaf = leaf.buffer
+        return leaf._on(self.iteration.lane.device) if type(leaf) is Buffer else leaf
+
+    def begin(self) -> bool:
+        if not (self.iteration.doomed or self.interest.lost) and self.future._begin():
+            return True
+        self.leave()
+        return False
+
+    def end(self, result: Any, error: BaseException | None) -> None:
+        if error is None:
+            self.outcome = (result,)
+        else:
+            self._calls.fail(self.iteration, error, "kernel")
+        self.leave()
+
+    def leave(self) -> None:
+        """Let go of the arguments, and end the iteration's task."""
+        del self.args, self.kwargs, self.arrivals, self.arrays
+        self._calls.end_task(self.iteration)
+
+
+class Calls(Pipeline):
+    """The calls that are submitted between two runs."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self.accepting = True
+        is_unified = all(lane.unified for lane in engine.lanes)
+        self.largest_copied_by_numpy = _SMALL if is_unified else -1
+        self.followed = threading.local()
+        """Marks the threads whose earlier GPU work the units already follow."""
+        self._on_gpu = any(lane.backend.queues_kernels for lane in engine.lanes)
+        self._unplaced: dict[Call, int] = {}
+        """The calls that have a place or will need one, with their bytes."""
+        self._unended: dict[Call, Future[Any]] = {}
+        self._idle_sleepers = Sleepers()
+        self._inbox: SimpleQueue[Call | None] = SimpleQueue()
+        self._pools: dict[tuple[int, np.dtype[Any]], BufferPool] = {}
+        self._copier = Copier()
+        self._sender: threading.Thread | None = engine.start_worker("submit", self._send_all)
+        engine.on_stop.add(self.stop)
+        _all_calls.add(weakref.ref(self, _all_calls.discard))
+
+    # On the caller's thread
+
+    def submit(
+        self, program: Program, args: Sequence[Any], kwargs: dict[str, Any], interest: Interest
+    ) -> Future[Any] | None:
+        """`None` if these calls have been closed meanwhile."""
+        begin = perf_counter()
+        call = None
+        try:
+            if self._on_gpu and not vars(self.followed):
+                self.engine.follow_caller()
+                self.followed.already = True
+            call = Call(self, program, args, kwargs, interest)
+            self._unplaced[call] = call.nbytes
+            if call.arrays:
+                self._copy_arrays(call)
+        except BaseException as error:
+            if call in self._unplaced:
+                del self._unplaced[call]
+            if not isinstance(error, DeviceError | OutOfMemory):
+                raise
+            # That is the call's failure, and not the caller's mistake.
+            failed: Future[Any] = Future(self.engine)
+            failed._end(None, error)
+            return failed
+        # No function is called between here and `put`, so Ctrl-C cannot leave the call half queued.
+        # It is listed before the look at `accepting`, so that whoever closes either waits for it or
+        # is seen here.
+        future = self._unended[call] = call.future
+        if not self.accepting:
+            del self._unplaced[call], self._unended[call]
+            self._idle_sleepers.wake()
+            return None
+        recorder = self.recorder
+        index = call.index = recorder.iterations
+        recorder.iterations, recorder.end = index + 1, None
+        self._inbox.put(call)
+        recorder.send.add(begin, perf_counter(), index)
+        return future
+
+    def _copy_arrays(self, call: Call) -> None:
+        """Into pinned memory if the call can have a place at once, since that saves a second copy.
+
+        Otherwise into ordinary memory, which any number of waiting calls may take.
+        """
+        engine, budget = self.engine, self.budget
+        ahead = self._unplaced
+        has_place = len(ahead) <= engine.depth and budget.could_take(sum(ahead.copy().values()))
+        for position, argument in enumerate(call.arrays):
+            source = argument.array
+            pool = argument.pool = self._pool_for(position, source)
+            if has_place:
+                copy, argument.address = self._staging_for(pool, source)
+            else:
+                copy, address = ordinary_array(source.shape, pool._dtype)
+                argument.address = address if self.largest_copied_by_numpy >= 0 else None
+            if (shares := Copier.shares_of(source.nbytes)) > 1:
+                if len(self._copier.threads) < shares - 1:
+                    engine.shield.call(self._start_copiers, shares - 1)
+                self._copier.copy(copy, source, shares)
+            else:
+                copy[...] = source
+            argument.array = copy
+
+    def _pool_for(self, position: int, array: HostArray) -> BufferPool:
+        """Each of a call's arrays has a pool of its own, as it would have in a run."""
+        key = position, array.dtype
+        if (pool := self._pools.get(key)) is None:
+            dtype = plain_dtype(array.dtype.newbyteorder("="))
+            pool = self._pools[key] = BufferPool(Direction.input, None, dtype, 0)
+        if array.nbytes * _MOST_ROUNDING < pool._room:
+            pool._room = 0
+        return pool
+
+    def _staging_for(self, pool: BufferPool, array: HostArray) -> tuple[HostArray, int]:
+        cache, nbytes = self.engine.staging_lane.host_cache, array.nbytes
+        room = self.budget.room_for(pool, nbytes)
+        lease = cache.take_idle(nbytes, room) or self.engine.shield.call(cache.take, nbytes, room)
+        self.recorder.system_allocations += lease.fresh
+        return host_view(lease.address, array.shape, pool._dtype, lease), lease.address
+
+    def _start_copiers(self, count: int) -> None:
+        with self.lock:
+            if self.accepting:
+                self._copier.start(count, self.engine.start_worker)
+
+    def cancel(self) -> int:
+        """Cancel those that have not begun. Returns how many had yet to give a wanted result."""
+        count = 0
+        for call, future in self._unended.copy().items():
+            count += not (future.done() or call.interest.lost)
+            future.cancel()
+        return count
+
+    def wait_until_idle(self) -> None:
+        self._idle_sleepers.sleep_until(lambda: not self._unended)
+
+    # On the runtime's threads
+
+    def _send_all(self) -> None:
+        while call := self._inbox.get():
+            self._send(call)
+            del call  # it refers to the accelerator, which must be free to go while this waits
+
+    def _send(self, call: Call) -> None:
+        if call.interest.lost or call.future.cancelled():
+            del call.args, call.kwargs, call.arrays
+            self._finish(call)
+            return
+        iteration = self.admit(call.index, call.lane)
+        assert iteration
+        call.iteration, iteration.handle = iteration, call
+        try:
+            if not call.arrays:
+                if self.budget.limit is not None:
+                    self.budget.wait_for_room(iteration, call.nbytes)
+                self.budget.charge(iteration, call.nbytes)
+            if not call.is_bound:
+                call.bind()
+        except BaseException as error:
+            self.fail(iteration, error, "send")
+            call.leave()
+            return
+        self.hand_to_job(iteration)
+        self.engine.tasks[iteration.lane].put(call)
+
+    def fail(self, iteration: Iteration, error: BaseException, stage: str) -> None:
+        call: Call = iteration.handle
+        iteration.doomed = True
+        if call.error is None:
+            call.error = error
+
+    def _retire(self, iteration: Iteration) -> None:
+        call = iteration.handle
+        Pipeline._retire(self, iteration)
+        self._finish(call)
+
+    def _on_empty(self) -> None:
+        self.budget.recycler.forget()  # the next call may be long in coming
+
+    def _finish(self, call: Call) -> None:
+        """End the future. Its place is free by now, so that the caller's next call finds it so."""
+        future, outcome, error = call.future, call.outcome, call.error
+        del self._unplaced[call], call.future, call.outcome, call.error, call.program
+        if error is not None and future._begin():
+            future._end(None, error)
+        elif outcome:
+            future._end(outcome[0])
+        else:
+            future._drop()
+        del future, outcome, error  # the error's traceback may lead here
+        del self._unended[call]
+        if not self._unended:
+            self.recorder.end = perf_counter()
+            self._idle_sleepers.wake()
+
+    def stop_if_idle(self) -> bool:
+        """Under the lock: accept no more calls, unless some are still to end."""
+        self.accepting = False
+        self.accepting = bool(self._unended)
+        return not self.accepting
+
+    def stop(self) -> None:
+        """End the threads. No call is left."""
+        self.accepting = False
+        self.engine.on_stop.discard(self.stop)
+        with self.lock:
+            sender, self._sender = self._sender, None
+        if sender:
+            self._inbox.put(None)
+            self._copier.stop()
+            self.readers.stop()
+            for thread in (sender, *self._copier.threads, *self.readers.threads):
+                thread.join()
+            self._copier.threads.clear()
+            self.readers.threads.clear()
+
+
+_all_calls: set[weakref.ref[Calls]] = set()
+os.register_at_fork(after_in_child=_all_calls.clear)
+
+
+@at_exit
+def _warn_at_exit() -> None:
+    for reference in _all_calls.copy():
+        if (calls := reference()) and (count := calls.cancel()):
+            warnings.warn(
+                f"The program ends before {count:,} of the calls submitted to {calls.engine.name}. "
+                "Wait for their futures, or use the accelerator in a with block.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def in_order(
+    submit: Callable[[Sequence[Any], dict[str, Any], Interest], Future[Any]],
+    items: Iterator[Sequence[Any]],
+    depth: int,
+) -> Iterator[Any]:
+    """The results of a call for each of `items`, with at most `depth` outstanding.
+
+    It takes new items before it gives a result, so that the device works while the consumer does.
+    But if the source is the slower of the two, a result that is ready goes first.
+    """
+    futures: deque[Future[Any]] = deque()
+    interest = Interest()
+    source_s = consumer_s = 0.0
+    try:
+        while True:
+            try:
+                while len(futures) < depth:
+                    if consumer_s < source_s > _SLOW_SOURCE_S and futures and futures[0].done():
+                        break
+                    asked_at = perf_counter()
+                    args = next(items)
+                    source_s = perf_counter() - asked_at
+                    futures.append(submit(args, {}, interest))
+            except Exception as error:
+                while futures:  # as with the built-in map, earlier items still give their results
+                    yield futures.popleft().result()
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            ready = [futures.popleft().result()]
+            given_at = perf_counter()
+            yield ready.pop()  # from a list, so that no variable here keeps the result alive
+            consumer_s = perf_counter() - given_at
+    finally:
+        # This may run in a finaliser. It makes no call, after which a Ctrl-C would be swallowed.
+        interest.lost = True

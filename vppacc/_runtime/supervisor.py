@@ -1,0 +1,233 @@
+"""What an accelerator is doing: nothing, a run, or submitted calls. And how it closes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vppacc._errors import UsageError, add_note
+from vppacc._runtime import joining
+from vppacc._runtime.engine import Engine
+from vppacc._runtime.future import Future
+from vppacc._runtime.pipeline import Scope
+from vppacc._runtime.run import Run
+from vppacc._runtime.submit import Calls, Interest
+from vppacc._runtime.unit import ComputeUnit, Program
+
+_pid = os.getpid()  # asking at each submit would be a system call
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+class Supervisor:
+    """Only the accelerator refers to this, since a run's error and the states may refer back."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.last_run: Run | None = None
+        self.states: dict[ComputeUnit, Any] = {}
+        self._calls: Calls | None = None
+        self._closing = self._closed = False
+        self._pid = _pid
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise UsageError(f"This {self.engine.name} is closed. Make a new one.")
+        if self._pid != _pid:
+            raise UsageError(
+                f"This {self.engine.name} was made before the process forked, and its threads did "
+                "not come along. Make it in the child, and start children with the 'spawn' method."
+            )
+
+    def _start_units(self) -> None:
+        """Under the lock, before new work. Whoever closes waits only for what came before."""
+        if self._closing:
+            raise UsageError(f"This {self.engine.name} is being closed. Make a new one.")
+        self.engine.start_units()
+
+    # Runs
+
+    @property
+    def run(self) -> Run | None:
+        """The run that has begun and has not been joined."""
+        run = self.last_run
+        return run if run and not run.joined and self._pid == _pid else None
+
+    def start(self, program: Program, stage: str, loop: Callable[[Run, Scope], None]) -> None:
+        """Give a body to the run that is being put together, or to a new one."""
+        self.check_open()
+        if not self.run:
+            self.engine.follow_caller()
+        while not self.engine.shield.call(self._start_unless_calls_go, program, stage, loop):
+            self._wait_for_calls()
+
+    def _start_unless_calls_go(
+        self, program: Program, stage: str, loop: Callable[[Run, Scope], None]
+    ) -> bool:
+        with self.engine.budget.lock:
+            calls = self._calls
+            if not (run := self.run):
+                self._start_units()
+                if calls and not calls.stop_if_idle():
+                    return False
+                self._calls = None
+                run = self.last_run = Run(self.engine, program)
+        if calls:
+            calls.stop()
+        run.start(stage, loop)
+        return True
+
+    def join(self, timeout: float | None = None) -> None:
+        if (run := self.run) and (error := joining.join(run, timeout)) is not None:
+            try:
+                raise error
+            finally:
+                del error  # or the traceback would keep it, and its buffers, in a cycle
+
+    # Calls
+
+    def open_calls(self) -> Calls:
+        calls = self._calls
+        if calls and calls.accepting and self._pid == _pid:
+            return calls
+        self.check_open()
+        return self.engine.shield.call(self._start_calls)
+
+    def _start_calls(self) -> Calls:
+        with self.engine.budget.lock:
+            if self.run:
+                raise UsageError("submit and map work outside a run. Join the run first.")
+            self._start_units()
+            self._calls = self._calls or Calls(self.engine)
+            return self._calls
+
+    def submit(
+        self, program: Program, args: Sequence[Any], kwargs: dict[str, Any], interest: Interest
+    ) -> Future[Any]:
+        while (future := self.open_calls().submit(program, args, kwargs, interest)) is None:
+            pass
+        return future
+
+    def _wait_for_calls(self) -> None:
+        if calls := self._calls:
+            calls.wait_until_idle()
+
+    # The units' states
+
+    def settled_states(self, program: Program) -> list[Any]:
+        """Every unit's state, once no job is left. A unit that never had a job is set up now."""
+        self.check_open()
+        if self.run:
+            raise UsageError("The units' states are changing. Join the run first.")
+        self._wait_for_calls()
+        units = self.engine.units
+        if calls := self._calls:
+            calls.followed = threading.local()  # the caller may now queue work on the states
+        if len(self.states) < len(units):
+            self.engine.follow_caller()
+            set_ups = self.engine.shield.call(self._queue_set_ups, program)
+            for set_up in set_ups:
+                set_up.exception()
+            while set_ups:
+                set_ups.pop(0).result()
+        return [self.states[unit] for unit in units]
+
+    def _queue_set_ups(self, program: Program) -> list[Future[None]]:
+        units = self.engine.units
+        barrier = threading.Barrier(len(units))
+        tasks = [_SetUp(program, barrier, Future(self.engine)) for _ in units]
+        futures = [task.future for task in tasks]
+        with self.engine.budget.lock:
+            self._start_units()
+            for unit, task in zip(units, tasks, strict=True):
+                unit.tasks.put(task)
+        return futures
+
+    # Closing
+
+    def cancel_all(self, cause: BaseException) -> None:
+        """End all work early, because `cause` is on its way out of the `with` block."""
+        if self._pid == _pid:
+            self.engine.shield.call(self._refuse_new_work)
+            if calls := self._calls:
+                calls.cancel()  # here, so that the futures' callbacks run on the caller's thread
+            self._note_failure(cause, self.engine.shield.call(self._cancel_run))
+
+    def close(self, join: Callable[[], None]) -> None:
+        """Wait for all work, and end the threads. If the wait fails, cancel what is left."""
+        shield, cause = self.engine.shield, None
+        if self._pid != _pid:
+            return
+        shut_down = shield.prepare(self._shut_down)
+        try:
+            shield.call(self._refuse_new_work)
+            if not self._closed:
+                join()
+                self._wait_for_calls()
+        except BaseException as error:
+            cause = error
+            raise
+        finally:
+            shut_down.hand_over()
+            failure = shut_down.result()
+            shield.join()
+            self._note_failure(cause, failure)
+            del cause, failure  # their tracebacks lead to this frame
+
+    def _refuse_new_work(self) -> None:
+        with self.engine.budget.lock:
+            self._closing = True
+            if self._calls:
+                self._calls.accepting = False
+
+    def _cancel_run(self) -> BaseException | None:
+        if run := self.run:
+            run.cancel()
+            return joining.join(run, None)
+        return None
+
+    def _note_failure(self, cause: BaseException | None, failure: BaseException | None) -> None:
+        if cause is not None and failure is not None and failure is not cause:
+            add_note(cause, f"The run of {self.engine.name} had failed too, with {failure!r}.")
+
+    def _shut_down(self) -> BaseException | None:
+        """Cancel whatever is left, and end the threads. Returns the failure of a cancelled run."""
+        self._refuse_new_work()
+        try:
+            if calls := self._calls:
+                calls.cancel()
+                calls.wait_until_idle()
+            return self._cancel_run()
+        finally:
+            self._closed = True
+            self.engine.stop()
+            self.states.clear()
+            self.engine.shield.stop()
+
+
+class _SetUp:
+    """Sets a unit up on its own thread. The barrier makes each unit take just one of these."""
+
+    def __init__(self, program: Program, barrier: threading.Barrier, future: Future[None]) -> None:
+        self._program = program
+        self._barrier = barrier
+        self.future = future
+
+    def run_on(self, unit: ComputeUnit) -> None:
+        self._barrier.wait()
+        try:
+            if unit not in self._program.states:
+                unit.set_up(self._program)
+        except BaseException as error:
+            self.future._end(None, error)
+        else:
+            self.future._end(None)
+        del self.future, self._program

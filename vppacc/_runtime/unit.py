@@ -1,0 +1,174 @@
+"""A compute unit: a thread and its streams, which take jobs one at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any, NamedTuple, Protocol
+
+from vppacc._backends.interface import Event, Stream
+from vppacc._runtime.context import here
+from vppacc._runtime.lane import Arrival, Lane, Transfer
+from vppacc._runtime.meters import Recorder
+from vppacc._runtime.results import PinnedResults, Results, is_new_array
+from vppacc._trace.ranges import ranged
+
+_BRIEF_DOWNLOAD = 256 << 10  # it ends sooner than a second thread could wait for it
+
+
+class Accelerator(Protocol):
+    """What users write."""
+
+    def kernel(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def setup(self) -> Any: ...
+
+
+class Program(NamedTuple):
+    """The user's side of a job.
+
+    An idle unit refers to neither part. Otherwise its thread would keep the accelerator alive, and
+    one that is dropped could never end its threads.
+    """
+
+    accelerator: Accelerator
+    states: dict[ComputeUnit, Any]
+    """For each unit that has been set up, its state."""
+
+
+class Task(Protocol):
+    def run_on(self, unit: ComputeUnit) -> None:
+        """It handles its own errors."""
+
+
+class Job(ABC):
+    """One call of the kernel, with arguments that are on the device or on their way."""
+
+    __slots__ = ("args", "arrivals", "index", "kwargs", "program", "recorder")
+
+    program: Program
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    arrivals: Sequence[Arrival]
+    recorder: Recorder
+    index: int
+
+    def run_on(self, unit: ComputeUnit) -> None:
+        try:
+            for arrival in self.arrivals:
+                arrival.precede(unit.stream)
+            if not self.begin():
+                return
+            if unit not in self.program.states:
+                unit.set_up(self.program)
+            result = unit.call_on_host(self) if unit.lane.unified else unit.call_on_stream(self)
+        except BaseException as error:
+            self.end(None, error)
+        else:
+            self.end(result, None)
+
+    @abstractmethod
+    def begin(self) -> bool:
+        """Whether the job is still wanted. If not, it has ended."""
+
+    def queue_download(self, stream: Stream, kernel_end: Event) -> Transfer | None:
+        """Queue the copy of its iteration's outputs, if that waits for nothing but this job."""
+        return None
+
+    @abstractmethod
+    def end(self, result: Any, error: BaseException | None) -> None:
+        """Called once the device has finished with it."""
+
+
+class ComputeUnit:
+    """A device's units take jobs from one queue, so a slow job holds up only its own unit."""
+
+    def __init__(
+        self, lane: Lane, number: int, tasks: SimpleQueue[Task | None], pinned: PinnedResults
+    ) -> None:
+        self.name = f"{lane.device}-unit-{number}"
+        self.lane = lane
+        self.tasks = tasks
+        self.stream = lane.backend.create_stream()
+        self.download = lane.backend.create_stream()
+        """Waits for this unit's kernels, and so must not be shared with another."""
+        self._pinned = pinned
+
+    def serve(self) -> None:
+        here.unit = self
+        if self.lane.unified:
+            self.stream._keep_current()
+        while task := self.tasks.get():
+            task.run_on(self)
+            del task  # it refers to the accelerator, which must be free to go while this waits
+
+    def set_up(self, program: Program) -> None:
+        self.stream._keep_current()
+        program.states[self] = None
+        try:
+            program.states[self] = self._call_setup(program.accelerator)
+        except BaseException:
+            del program.states[self]
+            raise
+        finally:
+            self.stream.synchronize()
+
+    def _call_setup(self, accelerator: Accelerator) -> Any:
+        try:
+            with self._cache_giving_way():
+                return accelerator.setup()
+        except ValueError as error:
+            # CuPy refuses `set_allocator` while a thread has an allocator of its own.
+            if "using_allocator" not in str(error):
+                raise
+        return accelerator.setup()
+
+    def _cache_giving_way(self) -> contextlib.AbstractContextManager[object]:
+        """A block in which the user's arrays can have the memory that idles in our cache."""
+        return self.lane.backend.retrying_allocations(self.lane.device_cache.make_room)
+
+    @ranged(lambda _, job: ("kernel", job.index))
+    def call_on_host(self, job: Job) -> Any:
+        start = perf_counter()
+        returned = [job.program.accelerator.kernel(*job.args, **job.kwargs)]
+        job.recorder.kernel.add(start, perf_counter(), job.index, 0, self.stream)
+        if returned[0] is None or is_new_array(returned):
+            return returned[0]
+        results = Results(self.lane, self.stream, job.recorder, job.index, returned[0])
+        if results.transfer:
+            results.transfer.wait()
+        return results.collect(self._pinned)
+
+    @ranged(lambda _, job: ("kernel", job.index))
+    def call_on_stream(self, job: Job) -> Any:
+        """Queue the kernel and every copy that follows it, and only then wait, once."""
+        stream, meter, results = self.stream, job.recorder.kernel, None
+        stream._keep_current()
+        try:
+            guess = meter.guess()
+            start = stream.record() if guess is None else None
+            with self._cache_giving_way():
+                result = job.program.accelerator.kernel(*job.args, **job.kwargs)
+                end = stream.record() if start else stream._record_untimed()
+                if result is not None:
+                    results = Results(self.lane, stream, job.recorder, job.index, result)
+            download = job.queue_download(self.download, end)
+            if results and results.transfer:
+                results.transfer.wait()
+            elif download and download.nbytes <= _BRIEF_DOWNLOAD:
+                download.wait()
+            else:
+                end.synchronize()  # a long download overlaps this unit's next job
+        except BaseException:
+            stream.synchronize()  # what the kernel queued still uses the buffers
+            raise
+        for arrival in job.arrivals:
+            arrival.note_ended()
+        if start:
+            meter.add_timed(start.time(), end.time(), job.index, 0, stream)
+        else:
+            meter.add_guess(guess or 0.0)
+        return results.collect(self._pinned) if results else None
