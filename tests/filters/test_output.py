@@ -8,25 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.filters.file_systems import FILE_SYSTEMS, imitate
 from vppacc.filters import atomic_output
 
 
-@pytest.fixture(autouse=True, params=["full", "no nameless files", "no hard links", "neither"])
+@pytest.fixture(autouse=True, params=FILE_SYSTEMS)
 def file_system(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    real_open = os.open
-
-    def refuse(*_, **__):
-        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
-
-    def open_named(path, flags, *args, **options):
-        nameless = flags & os.O_TMPFILE == os.O_TMPFILE
-        return (refuse if nameless else real_open)(path, flags, *args, **options)
-
-    if request.param in ("no nameless files", "neither"):
-        monkeypatch.setattr(os, "open", open_named)
-    if request.param in ("no hard links", "neither"):
-        monkeypatch.setattr(os, "link", refuse)
+    imitate(request.param, monkeypatch)
     descriptors = set(os.listdir("/proc/self/fd"))
     yield
     assert len(os.listdir("/proc/self/fd")) <= len(descriptors)

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 import vppacc as vpp
 from vppacc.filters._output import PATH_TYPES, File, atomic_output
+from vppacc.filters._runs import end_run
 from vppacc.filters._streams import append, is_plain
 from vppacc.filters.file_filter._batches import Batcher
 from vppacc.filters.file_filter._compaction import compact
@@ -113,9 +114,15 @@ class FileFilter(vpp.VPP_ACC):
             received += self.get_handle()
             kept += count
 
-        self.send_while(send)
-        self.receive_all(receive)
-        self.join()
+        try:
+            self.send_while(send)
+            self.receive_all(receive)
+            self.join()
+        except vpp.UsageError:  # the caller has a run of its own going, which is not ours to end
+            raise
+        except BaseException:
+            end_run(self)
+            raise
         if not all_sent or received < sent:  # `join` is silent, but a part must not pass for all
             raise CancelledError("The filter was cancelled, so its output is incomplete.")
         return Counts(received, kept)

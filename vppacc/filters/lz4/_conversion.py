@@ -11,13 +11,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from vppacc.filters._output import PATH_TYPES, File, atomic_output, identity_of, probe
+from vppacc.filters._output import PATH_TYPES, File, Output, identity_of, probe
 from vppacc.filters.lz4._format import FrameError
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one file fared."""
+    """How one file fared.
+
+    Attributes:
+        source: The source, as it was given.
+        target: The target, as it was given.
+        bytes_read: How many bytes of the source were converted.
+        bytes_written: How many bytes they became.
+        error: Why the file failed, or `None`. A path `target` is then as it was before.
+    """
 
     source: File
     target: File
@@ -32,24 +40,37 @@ class Conversion:
     input: BinaryIO
     output: BinaryIO
 
-    def __init__(self, source: File, target: File) -> None:
+    def __init__(self, source: File, target: File, overwrite: bool) -> None:
         self.source = source
         self.target = target
         self.bytes_read = 0
         self.bytes_written = 0
+        # What completes the content, such as a frame's end mark. A failed file goes without it.
         self.endings = contextlib.ExitStack()
+        self._opened_input: BinaryIO | None = None
+        self._output = Output(target, overwrite)
 
-    def open(self, overwrite: bool, inputs: Iterable[File]) -> None:
+    def open(self, inputs: Iterable[File]) -> None:
         like = None
         if isinstance(self.source, PATH_TYPES):
             # Unbuffered, since a buffered file cannot be closed while a read of it is blocked.
-            self.input = self.endings.enter_context(io.FileIO(self.source))
+            self.input = self._opened_input = io.FileIO(self.source)
             status = os.fstat(self.input.fileno())
             like = status if stat.S_ISREG(status.st_mode) else None
         else:
             self.input = self.source
-        output = atomic_output(self.target, overwrite=overwrite, inputs=inputs, like=like)
-        self.output = self.endings.enter_context(output)
+        self.output = self._output.open(inputs, like)
+
+    def finish(self) -> None:
+        self.endings.close()
+        self._output.publish()
+        self.close()
+
+    def close(self) -> None:
+        """Discard the output unless it is finished. This may be repeated after an interrupt."""
+        if self._opened_input:
+            self._opened_input.close()
+        self._output.close()
 
     def outcome(self, error: OSError | FrameError | None = None) -> Outcome:
         return Outcome(self.source, self.target, self.bytes_read, self.bytes_written, error)
@@ -64,10 +85,10 @@ class Queue:
         self._sources = {identity_of(source): source for source, _ in self.waiting}
 
     def start_next(self) -> Conversion:
-        conversion = Conversion(*self.waiting.popleft())
+        conversion = Conversion(*self.waiting.popleft(), self._overwrite)
         self.started.append(conversion)
         suspect = self._sources.get(identity_of(conversion.target), conversion.source)
-        conversion.open(self._overwrite, inputs=[conversion.source, suspect])
+        conversion.open(inputs=[conversion.source, suspect])
         return conversion
 
     def next_may_overlap(self, current: Conversion) -> bool:
@@ -77,15 +98,16 @@ class Queue:
         return _can_start_over(current.source, current.target) and _can_start_over(*self.waiting[0])
 
     def finish_oldest(self) -> Outcome:
-        self.started[0].endings.close()
+        self.started[0].finish()
         return self.started.popleft().outcome()
 
-    def give_up(self, error: BaseException) -> None:
+    def give_up(self) -> None:
         """Discard the output of what has started, and let it wait again."""
         while self.started:
+            with contextlib.suppress(OSError):  # NFS may report a failed write of what is discarded
+                self.started[-1].close()
             conversion = self.started.pop()
             self.waiting.appendleft((conversion.source, conversion.target))
-            conversion.endings.__exit__(type(error), error, error.__traceback__)
 
 
 def _can_start_over(source: File, target: File) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
@@ -11,6 +10,7 @@ from typing import Any
 
 import vppacc as vpp
 from vppacc.filters._output import File
+from vppacc.filters._runs import end_run
 from vppacc.filters._streams import append, is_plain
 from vppacc.filters.lz4._blocks import Blocks
 from vppacc.filters.lz4._conversion import Conversion, Outcome, Queue
@@ -75,10 +75,25 @@ class Converter(vpp.VPP_ACC, ABC):
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> Outcome:
-        """Convert one file, or raise. Each is a path or a binary file.
+        """Convert one file, or raise.
 
-        A path `target` appears only when it is complete, with the mode and times of a path
-        `source`. `progress` is called with each further count of source bytes that are done.
+        Args:
+            source: A path, or a binary file, which is read from its position.
+            target: A path, which appears only when it is complete, with the mode and times of a
+                path `source`; or a binary file, which is appended to.
+            mode: `vpp.h2c` moves files through host memory, and `vpp.p2p` straight to and from
+                the device.
+            overwrite: Whether an existing `target` may be replaced.
+            progress: Called on this thread with each further count of source bytes that are done.
+
+        Returns:
+            The bytes read and written.
+
+        Raises:
+            FileExistsError: `target` exists, and `overwrite` is false.
+            OSError: A file cannot be read or written, or `target` is `source`.
+            FrameError: The source to decompress is not LZ4, or is cut or damaged.
+            concurrent.futures.CancelledError: `cancel` was called.
         """
         pair = source, target
         (outcome,) = self.convert_many([pair], mode=mode, overwrite=overwrite, progress=progress)
@@ -96,11 +111,31 @@ class Converter(vpp.VPP_ACC, ABC):
     ) -> Generator[Outcome, None, None]:
         """`convert` each source to its target, overlapped, as the outcomes are taken, in order.
 
-        A file that cannot be read, decoded or written fails alone, with the error in its outcome.
+        To stop early, call the generator's `close`, as `contextlib.closing` does. Dropping it
+        cleans up too, but Python discards a Ctrl-C that comes during such a clean-up.
+
+        Args:
+            pairs: Each a `(source, target)`. These and the other arguments are as in `convert`.
+
+        Yields:
+            An `Outcome` for each pair. A file that cannot be read, decoded or written fails alone,
+            with the error in its outcome.
+
+        Raises:
+            concurrent.futures.CancelledError: `cancel` was called.
+
+        Example:
+            >>> with Compressor() as acc:
+            ...     for outcome in acc.convert_many([("a", "a.lz4"), ("b", "b.lz4")]):
+            ...         print(outcome.source, outcome.error or outcome.bytes_written)
         """
         queue = Queue(pairs, overwrite)
         while queue.waiting:
-            yield from _Run(self, queue, mode, progress).outcomes()
+            run = _Run(self, queue, mode, progress)
+            try:
+                yield from run.outcomes()
+            finally:
+                run.give_up()  # once more, in case an interrupt has cut the first clean-up short
 
     @abstractmethod
     def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
@@ -116,6 +151,7 @@ class _Run:
         self._acc = acc
         self._queue = queue
         self._progress = progress
+        self._may_be_running = False
         self._oldest_is_complete = False
         self._inputs = Pools(acc.create_bufpool(vpp.input, mode), acc.create_bufpool(vpp.input))
         self._file_output = acc.create_bufpool(vpp.output, mode)
@@ -124,36 +160,42 @@ class _Run:
     def outcomes(self) -> Iterator[Outcome]:
         queue = self._queue
         try:
-            # Opening a named pipe blocks; on this thread, Ctrl-C can interrupt that.
+            # Opening a named pipe blocks. On this thread, Ctrl-C can interrupt that.
             yield from self._pipeline(queue.start_next())
         except (OSError, FrameError) as error:
             if not queue.started:
                 raise
             # Every iteration before the failed one has been received, so the oldest is to blame.
             outcome = queue.started[0].outcome(error)
-            queue.give_up(error)
+            self.give_up()
             queue.waiting.popleft()
             yield outcome
-        except BaseException as error:
-            queue.give_up(error)
-            raise
+        finally:
+            self.give_up()
+
+    def give_up(self) -> None:
+        """End the run and discard what is unfinished, if anything is."""
+        if self._may_be_running:
+            end_run(self._acc)
+            self._may_be_running = False
+        self._queue.give_up()
 
     def _pipeline(self, first: Conversion) -> Iterator[Outcome]:
         acc = self._acc
         steps = self._send_all(first)
-        acc.send_while(lambda: next(steps, False))
+        self._may_be_running = True
         try:
-            while acc.receive_one_in_order(self._receive):
-                # A file gets its name only after the receive body has returned. Until then, an
-                # interrupt would make the runtime cut the last batch off the file again.
-                if self._oldest_is_complete:
-                    yield self._queue.finish_oldest()
-        except BaseException:
-            acc.cancel()
-            with contextlib.suppress(Exception):  # a later file's failure must not hide this one
-                acc.join()
+            acc.send_while(lambda: next(steps, False))
+        except vpp.UsageError:  # the caller has a run of its own going, which is not ours to end
+            self._may_be_running = False
             raise
+        while acc.receive_one_in_order(self._receive):
+            # A file gets its name only after the receive body has returned. Until then, an
+            # interrupt would make the runtime cut the last batch off the file again.
+            if self._oldest_is_complete:
+                yield self._queue.finish_oldest()
         acc.join()
+        self._may_be_running = False
         if self._queue.started:
             raise CancelledError("The accelerator was cancelled before the file was complete.")
 
