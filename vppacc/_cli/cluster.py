@@ -16,12 +16,12 @@ from typing import TypeAlias
 from tqdm import tqdm
 
 import vppacc as vpp
-from vppacc._cli import messages
+from vppacc._cli import messages, signals
 from vppacc.filters import lz4
 from vppacc.filters._output import File, follow_links, identity_of, name_of, names_descriptor, probe
 
 try:
-    from distributed import Client
+    from distributed import Client, Future
 
     from vppacc import cluster
 except ModuleNotFoundError as error:
@@ -55,9 +55,11 @@ def run(
             _report(outcome.item[0], outcome.error)
 
     with (
+        signals.cleaning_up() as cancels,
         Client(args.scheduler, timeout=_CONNECT_S) as client,
         tqdm(total=len(pairs), unit="file", leave=False, disable=args.quiet or None) as bar,
     ):
+        cancels.append(partial(_cancel_tasks, client))
         if pairs and not client.nthreads() and not args.quiet:
             messages.complain(f"waiting for a worker to join {args.scheduler}")
         start = time.perf_counter()
@@ -74,6 +76,11 @@ def run(
     if failed and not args.quiet:
         messages.say(messages.printable(f"{len(failed):,} failed: {', '.join(map(str, failed))}"))
     return 1 if failed else 0
+
+
+def _cancel_tasks(client: Client) -> None:
+    """This makes `cluster.run` raise, and tell the workers to stop on its way out."""
+    client.cancel([Future(key, client) for key in list(client.futures)])
 
 
 def _shared(file: File) -> Path:

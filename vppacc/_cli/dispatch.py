@@ -1,4 +1,4 @@
-"""The `vppacc` command: choosing a sub-command, and ending well whatever becomes of it.
+"""Choosing a sub-command, and turning whatever becomes of it into an exit status.
 
 A sub-command's module has `add_arguments(parser, command)` and `run(args)`, which returns the
 exit status. Only the chosen one is imported.
@@ -28,30 +28,17 @@ _COMMANDS = {
     "devices": ("devices", "list the devices, and say why a GPU is not usable"),
     "bench": ("bench", "measure the link, and a pipeline's share of it at each batch size"),
 }
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class _Stopped(KeyboardInterrupt):
-    """Any request to stop unwinds as Ctrl-C does."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def main(argv: Sequence[str] | None = None) -> int:
+def run(argv: Sequence[str]) -> int:
     atexit.register(gc.freeze)  # spares the exit 10 ms of looking for garbage
     try:
-        with _unwinding_on_signals(), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: messages.complain(str(message))
-            status = _run(sys.argv[1:] if argv is None else argv)
+            status = _run(argv)
             if sys.stdout:
                 sys.stdout.flush()
             return status
-    except _Stopped as stopped:
-        # Dying of the signal, unlike any exit status, also stops the shell loop around us.
-        signal.signal(stopped.number, signal.SIG_DFL)
-        signal.raise_signal(stopped.number)
-        return 128 + stopped.number
     except BrokenPipeError:
         _discard_unwritten_output()
         return 128 + signal.SIGPIPE
@@ -70,7 +57,7 @@ def _run(argv: Sequence[str]) -> int:
     command = argv[0] if argv and argv[0] in _COMMANDS else _choose_command(argv)
     module_name, summary = _COMMANDS[command]
     with _starting_quickly():
-        module = importlib.import_module(f"{__name__}.{module_name}")
+        module = importlib.import_module(f"{__package__}.{module_name}")
     parser = Parser(prog=f"vppacc {command}", description=f"{summary[0].upper()}{summary[1:]}.")
     parser.set_defaults(command=command)
     module.add_arguments(parser, command)
@@ -104,21 +91,6 @@ def _starting_quickly() -> Iterator[None]:
     yield
     gc.freeze()
     gc.enable()
-
-
-@contextlib.contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    def stop(number: int, frame: object) -> None:
-        raise _Stopped(number)
-
-    # One that is ignored, as under nohup, stays so.
-    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, stop) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _discard_unwritten_output() -> None:

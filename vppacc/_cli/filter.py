@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from vppacc._cli import messages, options
+from vppacc._cli import messages, options, signals
 from vppacc.filters.file_filter import FileFilter
 
 
@@ -37,7 +37,12 @@ def run(args: argparse.Namespace) -> int:
     sources = [options.input_file(name) for name in args.files]
     target = options.output_file(args.output, args.force)
     device = options.choose_device(args.device, sources)
-    with options.tracing(args, [*sources, target]), FileFilter(device) as acc:
+    with (
+        signals.cleaning_up() as cancels,
+        options.tracing(args, [*sources, target]),
+        FileFilter(device) as acc,
+    ):
+        cancels.append(acc.cancel)
         counts = acc.filter(
             sources, target, dtype=args.dtype, drop=args.drop, mode=args.mode, overwrite=args.force
         )

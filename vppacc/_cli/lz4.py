@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
-from vppacc._cli import messages, options
+from vppacc._cli import messages, options, signals
 from vppacc.filters import lz4
 from vppacc.filters._output import File, size_of
 
@@ -56,7 +56,12 @@ def run(args: argparse.Namespace) -> int:
         summarise = partial(_summary, args.command)
         return cluster.run(_ACCELERATORS[args.command], pairs, args, summarise)
     device = options.choose_device(args.device, [source for source, _ in pairs])
-    with options.tracing(args, itertools.chain(*named)), _ACCELERATORS[args.command](device) as acc:
+    with (
+        signals.cleaning_up() as cancels,
+        options.tracing(args, itertools.chain(*named)),
+        _ACCELERATORS[args.command](device) as acc,
+    ):
+        cancels.append(acc.cancel)
         start = time.perf_counter()
         done = list(_convert(acc, pairs, args))
         seconds = time.perf_counter() - start
