@@ -30,6 +30,7 @@ bench: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak_signals
 
 mutants: $(VENV)/.dev
 	$(BIN)/python -m tests.mutants
