@@ -26,16 +26,28 @@ _BATCH_SIZES = {"cuda": 16 << 20, "cpu": 8 << 20, "emu": 1 << 20}
 
 @dataclass(frozen=True)
 class Counts:
-    """How many items were read, and how many of them were kept."""
+    """The result of a filter.
+
+    Attributes:
+        read: How many items were read.
+        kept: How many of them were written.
+    """
 
     read: int
     kept: int
 
 
 class FileFilter(vpp.VPP_ACC):
-    """Filters any number of jobs, one after another.
+    """An accelerator that filters any number of jobs, one after another.
 
-    `batch_size` is the most input bytes in an iteration. The other options are `VPP_ACC`'s.
+    Args:
+        device: As for `VPP_ACC`.
+        batch_size: The most input bytes in an iteration. The default suits the device.
+        **options: `ncu`, `depth` and `memory_limit`, as for `VPP_ACC`.
+
+    Example:
+        >>> with FileFilter() as acc:
+        ...     counts = acc.filter(["day1", "day2"], "valid", dtype=np.float32, drop=np.nan)
     """
 
     NCU = 2  # more would only wait for the one output file, and hold memory meanwhile
@@ -49,6 +61,7 @@ class FileFilter(vpp.VPP_ACC):
         self._batch_size = batch_size or max(_BATCH_SIZES[each.kind] for each in self.devices)
 
     def kernel(self, source: Any, target: Any, count: Any, rule: Rule) -> None:
+        """One batch of `filter`. In a kernel of your own, call `filter_array`."""
         compact(self, source, target, count, rule)
 
     def filter(
@@ -63,8 +76,26 @@ class FileFilter(vpp.VPP_ACC):
     ) -> Counts:
         """Write the items of `sources` that are not `drop` to `target`, in order.
 
-        Each is a path or a binary file. A path `target` appears only when it is complete; an open
-        one is appended to. Dropping 0 drops -0.0 too, and dropping NaN drops every NaN.
+        Args:
+            sources: One file of raw items, or several. Each is a path, or a binary file, which is
+                read from its position.
+            target: A path, which appears only when it is complete, or a binary file, which is
+                appended to.
+            dtype: The items' type: an integer or a float of up to 64 bits, in either byte order.
+            drop: The value to leave out. 0 drops -0.0 too, and NaN drops every NaN.
+            mode: `vpp.h2c` moves files through host memory, and `vpp.p2p` straight to and from
+                the device.
+            overwrite: Whether an existing `target` may be replaced.
+
+        Returns:
+            How many items were read, and how many were kept.
+
+        Raises:
+            FileExistsError: `target` exists, and `overwrite` is false.
+            OSError: A file cannot be read or written, a source is not a whole number of items, or
+                `target` is a source.
+            ValueError: `dtype` cannot hold `drop`.
+            concurrent.futures.CancelledError: `cancel` was called.
         """
         rule = rule_for(dtype, drop)
         files = _as_list(sources)
@@ -153,6 +184,22 @@ def filter_files(
     mode: vpp.FileMode = vpp.h2c,
     overwrite: bool = False,
 ) -> Counts:
-    """`FileFilter.filter`, on an accelerator of its own."""
+    """Write the items of `sources` that are not `drop` to `target`, in order.
+
+    This is `FileFilter.filter`, which describes the other arguments and the errors, on an
+    accelerator of its own. For many jobs, keep a `FileFilter`.
+
+    Args:
+        sources: A path or a binary file of raw items of `dtype`, or several.
+        target: A path, which appears only when it is complete, or a binary file.
+        device: As for `VPP_ACC`.
+
+    Returns:
+        How many items were read, and how many were kept.
+
+    Example:
+        >>> filter_files("readings", "valid", dtype=np.float32, drop=np.nan)
+        Counts(read=4, kept=2)
+    """
     with FileFilter(device) as acc:
         return acc.filter(sources, target, dtype=dtype, drop=drop, mode=mode, overwrite=overwrite)

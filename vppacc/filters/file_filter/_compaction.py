@@ -27,9 +27,26 @@ def filter_array(
 ) -> Any:
     """Inside `acc.kernel`: pack the items of `source` that are not `drop` at the front of `target`.
 
-    Both are contiguous device arrays of one dtype, and `target` is at least as large; the rest of
-    it is left undefined. Returns how many were kept as a device array of one int64, which is
-    `count` if that is given. Nothing waits for the device until the caller asks, with `.item()`.
+    Args:
+        acc: The accelerator whose kernel is running.
+        source: A contiguous device array.
+        target: Another, of the same dtype and at least as large. The rest of it is left undefined.
+        drop: The value to leave out. 0 drops -0.0 too, and NaN drops every NaN.
+        count: A device array of one int64, to hold the result.
+
+    Returns:
+        How many items were kept, as a device array of one int64, which is `count` if that is
+        given. Nothing waits for the device until the caller asks, with `.item()`.
+
+    Raises:
+        TypeError: The dtypes differ, or `count` is not one int64.
+        ValueError: An array is strided, they overlap, `target` is too small, or the dtype cannot
+            hold `drop`.
+
+    Example:
+        >>> def kernel(self, numbers):
+        ...     kept = self.xp.empty_like(numbers)
+        ...     return kept[: filter_array(self, numbers, kept).item()]
     """
     rule = rule_for(source.dtype, drop)
     if target.dtype != source.dtype:

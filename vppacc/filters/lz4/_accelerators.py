@@ -21,7 +21,17 @@ _CPU_BLOCK_SIZE = 1 << 20
 
 
 class Compressor(Converter):
-    """Turns each file into one LZ4 frame of independent blocks with checksums."""
+    """An accelerator that turns each file into one LZ4 frame of independent, checksummed blocks.
+
+    Args:
+        device: As for `VPP_ACC`.
+        batch_size: The uncompressed bytes in an iteration. The default suits the device.
+        **options: `ncu`, `depth` and `memory_limit`, as for `VPP_ACC`.
+
+    Example:
+        >>> with Compressor() as acc:
+        ...     outcome = acc.convert("data", "data.lz4")
+    """
 
     @property
     def block_size(self) -> int:
@@ -30,6 +40,7 @@ class Compressor(Converter):
         return _CPU_BLOCK_SIZE if on_cpu else SMALLEST_BLOCK_SIZE
 
     def kernel(self, source: Any, target: Any) -> int:
+        """One batch: `compress_blocks`, with this accelerator's `block_size`."""
         return compress_blocks(self, source, target, self.block_size)
 
     def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
@@ -59,9 +70,20 @@ class Compressor(Converter):
 
 
 class Decompressor(Converter):
-    """Turns any LZ4 file into its content."""
+    """An accelerator that turns any LZ4 file into its content.
+
+    Args:
+        device: As for `VPP_ACC`.
+        batch_size: The uncompressed bytes in an iteration. The default suits the device.
+        **options: `ncu`, `depth` and `memory_limit`, as for `VPP_ACC`.
+
+    Example:
+        >>> with Decompressor() as acc:
+        ...     outcome = acc.convert("data.lz4", "data")
+    """
 
     def kernel(self, source: Any, blocks: Blocks, target: Any) -> int:
+        """One batch: `decompress_blocks`."""
         return decompress_blocks(self, source, blocks, target)
 
     def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
@@ -85,7 +107,22 @@ def compress_file(
     mode: vpp.FileMode = vpp.h2c,
     overwrite: bool = False,
 ) -> Outcome:
-    """`Compressor.convert`, on an accelerator of its own."""
+    """Compress `source` into one standard LZ4 frame.
+
+    This is `Compressor.convert`, which describes the other arguments and the errors, on an
+    accelerator of its own. For many files, keep a `Compressor`.
+
+    Args:
+        source: A path or a binary file.
+        target: A path, which appears only when it is complete, or a binary file.
+        device: As for `VPP_ACC`.
+
+    Returns:
+        The bytes read and written.
+
+    Example:
+        >>> outcome = compress_file("data", "data.lz4")
+    """
     with Compressor(device) as acc:
         return acc.convert(source, target, mode=mode, overwrite=overwrite)
 
@@ -98,6 +135,21 @@ def decompress_file(
     mode: vpp.FileMode = vpp.h2c,
     overwrite: bool = False,
 ) -> Outcome:
-    """`Decompressor.convert`, on an accelerator of its own."""
+    """Decompress any LZ4 file. One that is cut or damaged is a `FrameError`.
+
+    This is `Decompressor.convert`, which describes the other arguments and the errors, on an
+    accelerator of its own. For many files, keep a `Decompressor`.
+
+    Args:
+        source: A path or a binary file.
+        target: A path, which appears only when it is complete, or a binary file.
+        device: As for `VPP_ACC`.
+
+    Returns:
+        The bytes read and written.
+
+    Example:
+        >>> outcome = decompress_file("data.lz4", "data", overwrite=True)
+    """
     with Decompressor(device) as acc:
         return acc.convert(source, target, mode=mode, overwrite=overwrite)

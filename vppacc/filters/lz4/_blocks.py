@@ -64,7 +64,7 @@ class Blocks:
 
     @property
     def nbytes(self) -> int:
-        """The size of the buffer that `load` makes."""
+        """The size in bytes of the buffer that `load` makes."""
         return self._layout.nbytes
 
     @property
@@ -83,7 +83,12 @@ class Blocks:
         return self._content.hash is not None
 
     def load(self, acc: vpp.VPP_ACC, pool: vpp.BufferPool) -> vpp.Buffer:
-        """In a send body: the blocks, as the iteration's buffer from an input pool of bytes."""
+        """In a send body: the compressed blocks, as the iteration's buffer.
+
+        Args:
+            acc: The accelerator whose send body is running.
+            pool: An input pool of bytes with a file mode, which must not be `p2p` if `on_host`.
+        """
         source = self._layout.source
         if not isinstance(source, list):
             return acc.file_buf(pool, source, self.nbytes, self._layout.position)
@@ -95,8 +100,12 @@ class Blocks:
     def verify(self, size: int, data: NDArray[Any] | None = None) -> None:
         """Check the frame's content size and checksum. Call it for every batch, in order.
 
-        `size` is what `decompress_blocks` returned, and `data` its output, on the host. Without
-        `data` the content checksum goes unchecked.
+        Args:
+            size: What `decompress_blocks` returned, in bytes.
+            data: Its output, as bytes on the host. Without it the content checksum goes unchecked.
+
+        Raises:
+            FrameError: The frame ends here, and its content is not what it declares.
         """
         content = self._content
         content.size += size

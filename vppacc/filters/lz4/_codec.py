@@ -13,17 +13,36 @@ from vppacc.filters.lz4._format import SMALLEST_BLOCK_SIZE, WORD, block_size_cod
 
 
 def compress_bound(nbytes: int) -> int:
-    """The room that `compress_blocks` needs for `nbytes` of input."""
+    """The bytes of room that `compress_blocks` needs for `nbytes` bytes of input."""
     return nbytes + 2 * WORD * -(-nbytes // SMALLEST_BLOCK_SIZE)
 
 
 def compress_blocks(
     acc: vpp.VPP_ACC, source: Any, target: Any, block_size: int = SMALLEST_BLOCK_SIZE
 ) -> int:
-    """Compress the device array `source` into the front of `target`, and return the size in bytes.
+    """Inside `acc.kernel`: compress `source` into the front of `target`.
 
     The output is independent blocks with their sizes and checksums, ready to append to a
-    `FrameWriter`'s frame. Each holds at most `block_size` bytes; the CUDA kernel's hold 64 KiB.
+    `FrameWriter`'s frame.
+
+    Args:
+        acc: The accelerator whose kernel is running.
+        source: A contiguous device array of any dtype.
+        target: Another, of at least `compress_bound(source.nbytes)` bytes.
+        block_size: The most input bytes in a block: 64 KiB, 256 KiB, 1 MiB or 4 MiB. The CUDA
+            kernel's blocks always hold 64 KiB.
+
+    Returns:
+        The output's size in bytes. To know it, the call waits for the job's stream.
+
+    Raises:
+        ValueError: An array is strided, `target` is too small or read-only, or LZ4 has no such
+            block size.
+
+    Example:
+        >>> def kernel(self, data):
+        ...     packed = self.xp.empty(compress_bound(data.nbytes), np.uint8)
+        ...     return packed[: compress_blocks(self, data, packed)]
     """
     block_size_code(block_size)
     source = _as_bytes(source, "source")
@@ -36,9 +55,25 @@ def compress_blocks(
 
 
 def decompress_blocks(acc: vpp.VPP_ACC, source: Any, blocks: Blocks, target: Any) -> int:
-    """Decode `blocks` into the front of the device array `target`, and return the size in bytes.
+    """Inside `acc.kernel`: decode `blocks` into the front of `target`.
 
-    `source` is the device array of `blocks.load`'s buffer. A damaged block is a `FrameError`.
+    Args:
+        acc: The accelerator whose kernel is running.
+        source: The device array of the buffer that `blocks.load` made.
+        blocks: A batch from a `FrameReader`.
+        target: A contiguous device array of at least `blocks.capacity` bytes.
+
+    Returns:
+        The output's size in bytes. To know it, the call waits for the job's stream.
+
+    Raises:
+        FrameError: A block is damaged.
+        ValueError: An array is strided or too small, or `target` is read-only.
+
+    Example:
+        >>> def kernel(self, packed, blocks):
+        ...     data = self.xp.empty(blocks.capacity, np.uint8)
+        ...     return data[: decompress_blocks(self, packed, blocks, data)]
     """
     source = _as_bytes(source, "source", blocks.nbytes, "Blocks.load()")
     target = _as_target(target, blocks.capacity, "Blocks.capacity")

@@ -71,8 +71,19 @@ def block_size_code(block_size: int) -> int:
 class FrameWriter:
     """Makes one frame of the blocks that are appended to `file` inside its `with` block.
 
-    `block_size` must be at least what `compress_blocks` is given. After an exception the frame gets
-    no end mark, so that no reader takes it for whole.
+    After an exception the frame gets no end mark, so that no reader takes it for whole.
+
+    Args:
+        file: A binary file, which stays open.
+        block_size: In bytes: 64 KiB, 256 KiB, 1 MiB or 4 MiB, and at least what `compress_blocks`
+            is given.
+
+    Raises:
+        ValueError: LZ4 has no such block size.
+
+    Example:
+        >>> with open("data.lz4", "wb") as file, FrameWriter(file):
+        ...     file.writelines(acc.map(batches))  # the kernel returns compressed blocks
     """
 
     def __init__(self, file: BinaryIO, block_size: int = SMALLEST_BLOCK_SIZE) -> None:

@@ -88,10 +88,20 @@ class _Frame:
 class FrameReader:
     """An iterator of `Blocks` over any LZ4 file or stream, from its position to its end.
 
-    A batch decodes to at most `batch_size` bytes, or is one block; every frame gives at least one,
-    which may be empty. Of a regular file only the blocks' sizes are read here, and `Blocks.load`
-    leaves the rest to the runtime. Linked blocks depend on each other, so they are decoded here,
-    and handed on uncompressed.
+    Every frame gives at least one batch, which may be empty. Of a regular file only the blocks'
+    sizes are read here, and `Blocks.load` leaves the rest to the runtime. Linked blocks depend on
+    each other, so they are decoded here, and handed on uncompressed.
+
+    Args:
+        file: A binary file, which must stay open until the batches have been used.
+        batch_size: The most bytes that a batch decodes to, unless it is a single block.
+
+    Raises:
+        FrameError: While iterating, if the file is not LZ4, or is cut or damaged.
+
+    Example:
+        >>> pool = acc.create_bufpool(vpp.input, vpp.h2c)
+        >>> acc.send_each(FrameReader(file), lambda b: acc.compute(b.load(acc, pool), b))
     """
 
     def __init__(self, file: BinaryIO, batch_size: int = 32 << 20) -> None:
