@@ -139,6 +139,7 @@ class Command(Trial):
         if self.starts_afresh:
             command = [sys.executable, "-c", STARTING, *self.arguments]
             os.execve(sys.executable, command, child_env("cpu", stand_in=False))
+        _cli.signals._PATIENCE_S = 600  # or the command's last resort would hide a hang
         sys.argv[1:] = self.arguments
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # for one that comes before `main` has begun
         os.write(1, b".")

@@ -54,6 +54,10 @@ def cleaning_up() -> Iterator[Cancels]:
         # Ctrl-C also kills the producer of a piped input, whose end must not pass for a whole file.
         refuse_outputs()
 
+    def die_if_received() -> None:
+        if received:
+            _remove_files_and_die(received[0])
+
     def watch() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, heeded)  # leaves them to the main thread
         while number := os.read(reader, 1):
@@ -62,7 +66,7 @@ def cleaning_up() -> Iterator[Cancels]:
                 with contextlib.suppress(RuntimeError):  # there is no room for another thread
                     threading.Thread(target=_keep_cancelling, args=[cancels], daemon=True).start()
                 time.sleep(_PATIENCE_S)
-                _remove_files_and_die(received[0])
+                die_if_received()
 
     # A handler has to wait for the main thread, but Python writes the signal to this pipe at once.
     reader, writer = os.pipe()
@@ -72,15 +76,13 @@ def cleaning_up() -> Iterator[Cancels]:
     watcher.start()
     with contextlib.ExitStack() as undo:
         undo.callback(os.close, reader)
-        undo.callback(watcher.join)  # if a signal comes at the last moment, the watcher acts on it
+        undo.callback(watcher.join)
         undo.callback(os.close, writer)
+        undo.callback(die_if_received)  # for a signal that comes while the handlers are put back
         undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
         undo.callback(_install, _install(dict.fromkeys(heeded, note)))
-        try:
-            yield cancels
-        finally:
-            if received:
-                _remove_files_and_die(received[0])
+        undo.callback(die_if_received)
+        yield cancels
 
 
 def _keep_cancelling(cancels: Cancels) -> None:
