@@ -99,7 +99,7 @@ class Schedule:
         acc = accelerator(device=device, ncu=self.ncu, depth=self.depth)
         if any(self.pauses):
             kernel, pauses = acc.kernel, itertools.cycle(self.pauses)
-            acc.kernel = lambda *args, **kwargs: _call_with_pauses(
+            acc.kernel = lambda *args, **kwargs: _call_with_pauses(  # type: ignore[method-assign]
                 partial(kernel, *args, **kwargs), next(pauses)
             )
         return acc

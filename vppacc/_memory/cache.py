@@ -16,7 +16,7 @@ from typing import TypeAlias
 from vppacc._backends.host import ALIGNMENT
 from vppacc._backends.interface import Backend, Space
 from vppacc._errors import OutOfMemory
-from vppacc._memory import leaks, recycling
+from vppacc._memory import leaks
 from vppacc._memory.holds import Holds
 
 _CLASS_BITS = 3  # four size classes per doubling: rounding adds under 25%
@@ -200,7 +200,8 @@ class Cache:
 
     def make_room(self) -> None:
         """Empty every cache of this memory: the host's serves all devices."""
-        recycling.forget_all()
+        for drop_spares in spare_keepers.copy():
+            drop_spares()
         for cache in _all_caches():
             if cache is self or (cache._is_on_host() and self._is_on_host()):
                 cache._holds.settle(wait=True)
@@ -292,6 +293,8 @@ def switched_on(setting: str) -> bool:
     return os.environ.get(setting, "") not in ("", "0")
 
 
+spare_keepers: set[Callable[[], None]] = set()
+"""For each holder of blocks that it does not need now, how to make it drop them."""
 _caches: set[weakref.ref[Cache]] = set()
 
 

@@ -26,7 +26,7 @@ from vppacc._runtime.budget import abandonment
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.compute import compute
 from vppacc._runtime.context import enclosing_scopes, here
-from vppacc._runtime.engine import Engine
+from vppacc._runtime.engine import Engine, NoBody
 from vppacc._runtime.future import Future
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.pipeline import Scope
@@ -214,7 +214,7 @@ class VPP_ACC:
 
     def stats(self) -> Stats:
         """A snapshot of the current or last run, or of the calls submitted since. Print it."""
-        return self.__engine.recorder.snapshot()
+        return self.__engine.stats()
 
     # Between runs
 
@@ -440,7 +440,8 @@ class VPP_ACC:
             OutOfMemory: It would not fit even if every earlier iteration had ended.
             UsageError: The iteration already has a buffer of this pool.
         """
-        return self.__body("send", "alloc_buf")[1].allocate(pool, shape)
+        iteration: Iteration | None = self.__engine.bodies.send.iteration
+        return (iteration or self.__body("send", "alloc_buf")[1]).allocate(pool, shape)
 
     def user_buf(self, pool: BufferPool, array: Any) -> Buffer:
         """In the send body: borrow `array` as this iteration's buffer, until that is received.
@@ -536,8 +537,12 @@ class VPP_ACC:
             UsageError: A buffer belongs to another iteration.
             OutOfMemory: As for `alloc_buf`.
         """
-        run, iteration = self.__body("send", "compute")
-        return compute(run, iteration, args, kwargs)
+        try:
+            scope = self.__engine.bodies.send
+        except AttributeError:
+            raise _not_static("compute") from None
+        iteration = scope.iteration or self.__body("send", "compute")[1]
+        return compute(scope.pipeline, iteration, args, kwargs)
 
     # In the sync callback
 
@@ -606,7 +611,10 @@ class VPP_ACC:
         Raises:
             UsageError: The iteration has no buffer of this pool, or that has no host side.
         """
-        return self.__body("receive", "get_buf")[1].buffer_of(pool)._storage.hand_out()
+        iteration: Iteration | None = self.__engine.bodies.receive.iteration
+        return (
+            (iteration or self.__body("receive", "get_buf")[1]).buffer_of(pool)._storage.hand_out()
+        )
 
     def get_handle(self) -> Any:
         """In the receive body or sync callback: what was given to `set_handle`, or `None`."""
@@ -637,15 +645,13 @@ class VPP_ACC:
 
     def __body(self, stages: str, call: str) -> tuple[Run, Iteration]:
         """The run and the iteration of the body that makes `call`, in one of `stages`."""
-        scope, engine = here.scope, self.__engine
-        while scope and scope.pipeline.engine is not engine:
-            scope = scope.outer
-        if scope is None or scope.stage not in stages:
-            places = " or ".join(_PLACES[stage] for stage in stages.split())
-            raise UsageError(f"{call} works only in this accelerator's {places}. Call it there.")
-        if (iteration := scope.iteration) is None:
-            raise abandonment()
-        return scope.pipeline, iteration
+        for stage in stages.split():
+            if (scope := getattr(self.__engine.bodies, stage)) is not NoBody:
+                if (iteration := scope.iteration) is None:
+                    raise abandonment()
+                return scope.pipeline, iteration
+        places = " or ".join(_PLACES[stage] for stage in stages.split())
+        raise UsageError(f"{call} works only in this accelerator's {places}. Call it there.")
 
     def __own_scopes(self) -> list[Scope]:
         engine = self.__engine
@@ -696,21 +702,26 @@ def _callable(body: T) -> T:
     return body
 
 
-def _needing_an_instance(method: Callable[..., Any]) -> Callable[..., Any]:
-    """In Vitis these are static methods, so a port calls them on the class at first."""
+def _not_static(name: str) -> TypeError:
+    return TypeError(
+        f"{name} is no static method, as it is in Vitis. Call it on an instance: "
+        f"acc = MyAccelerator(); acc.{name}(...)"
+    )
 
+
+def _needing_an_instance(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(self: object = None, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, VPP_ACC):
             return method(self, *args, **kwargs)
-        raise TypeError(
-            f"{method.__name__} is no static method, as it is in Vitis. Call it on an instance: "
-            f"acc = MyAccelerator(); acc.{method.__name__}(...)"
-        )
+        raise _not_static(method.__name__)
 
     return call
 
 
+# A port from Vitis calls the methods on the class at first. The three that every iteration calls are
+# left unwrapped, for speed; a program reaches them only once it has an instance.
 for _name, _member in list(vars(VPP_ACC).items()):
-    if inspect.isfunction(_member) and not _name.startswith("_") and _name != "setup":
+    _is_method = inspect.isfunction(_member) and not _name.startswith("_")
+    if _is_method and _name not in ("setup", "alloc_buf", "compute", "get_buf"):
         setattr(VPP_ACC, _name, _needing_an_instance(_member))

@@ -12,7 +12,7 @@ from vppacc._errors import UsageError
 from vppacc._runtime import inputs
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.meters import Meter
-from vppacc._runtime.pipeline import Gate, Scope
+from vppacc._runtime.pipeline import Scope
 from vppacc._runtime.run import Run
 from vppacc._trace.ranges import ranged
 
@@ -58,7 +58,7 @@ def send_all(body: Body, run: Run, scope: Scope) -> None:
                 run.fail(iteration, error, "send")
                 more = False
             recorder.iterations += more is not _NO_MORE_ITEMS
-            if not run.leave(scope, True):
+            if not run.end_send_body(scope):
                 break
     finally:
         run.end_sending()
@@ -80,31 +80,37 @@ def _close(run: Run, iteration: Iteration, more: object) -> object:
 
 
 def _sync_all(run: Run, scope: Scope) -> None:
-    while iteration := _next_at(run.to_sync, run, scope, True):
-        assert iteration.callback is not None
-        _visit(run, scope, iteration, iteration.callback, run.recorder.sync)
+    while iteration := _next_to_sync(run, scope):
+        run.wait_for_transfers(iteration)
+        try:
+            if iteration.callback is not None and not iteration.doomed:
+                call_body(scope, iteration, iteration.callback, run.recorder.sync)
+        except BaseException as error:
+            run.fail(iteration, error, "sync")
+        if run.reclaim(scope):
+            run.end_task(iteration)
 
 
-def receive_all(body: Body | None, in_order: bool, run: Run, scope: Scope) -> None:
-    while iteration := _next_at(run.to_receive, run, scope, in_order):
-        _visit(run, scope, iteration, body, run.recorder.receive)
-
-
-def _next_at(gate: Gate, run: Run, scope: Scope, in_order: bool) -> Iteration | None:
-    while not run.take(gate, scope, in_order):
+def _next_to_sync(run: Run, scope: Scope) -> Iteration | None:
+    while not run.take(run.to_sync, scope, True):
         scope.bell.get()
     return scope.iteration
 
 
-def _visit(run: Run, scope: Scope, iteration: Iteration, body: Body | None, meter: Meter) -> None:
-    """Call a body for an iteration that has passed a gate, once its data is on the host."""
-    if iteration.transfers:
-        run.wait_for_transfers(iteration)
-    succeeded = not iteration.doomed
-    if succeeded and body is not None:
-        try:
-            call_body(scope, iteration, body, meter)
-        except BaseException as error:
-            run.fail(iteration, error, scope.stage)
-            succeeded = False
-    run.leave(scope, succeeded)
+def receive_all(body: Body | None, in_order: bool, run: Run, scope: Scope) -> None:
+    gate, meter = run.to_receive, run.recorder.receive
+    while True:
+        while not run.take(gate, scope, in_order):
+            scope.bell.get()
+        if (iteration := scope.iteration) is None:
+            return
+        if iteration.transfers:
+            run.wait_for_transfers(iteration)
+        succeeded = not iteration.doomed
+        if succeeded and body is not None:
+            try:
+                call_body(scope, iteration, body, meter)
+            except BaseException as error:
+                run.fail(iteration, error, "receive")
+                succeeded = False
+        run.end_receive_body(scope, succeeded)

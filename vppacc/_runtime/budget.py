@@ -11,20 +11,18 @@ import threading
 import weakref
 from collections.abc import Sequence, Sized
 from queue import SimpleQueue
+from typing import Any
 
-import numpy as np
-
-from vppacc._backends.host import host_view, set_writable
+from vppacc._backends.host import host_view
 from vppacc._backends.interface import Shape
 from vppacc._errors import OutOfMemory, UsageError
 from vppacc._memory.cache import Cache, Lease, size_class
-from vppacc._memory.recycling import Located, Recycler
 from vppacc._runtime.context import waiting_on_pipeline
 from vppacc._runtime.interrupts import Bell, Sleepers
 from vppacc._runtime.lane import Lane
 from vppacc._runtime.meters import Recorder
 from vppacc._runtime.pools import BufferPool, Direction
-from vppacc._runtime.states import ENDED, SENDING, State
+from vppacc._runtime.states import SENDING, State
 from vppacc._trace.records import Subject, listeners
 
 FETCHED_AHEAD = 4096
@@ -35,18 +33,50 @@ def abandonment() -> UsageError:
     return UsageError("The run stopped while this body was blocked, and has gone on without it.")
 
 
+class _Account:
+    """The bytes, as they were asked for, that count against the limit on one device."""
+
+    __slots__ = ("resident", "returned", "taken")
+
+    def __init__(self) -> None:
+        # There are three sums rather than one, so that the sender can add to its own without a lock.
+        self.taken = self.returned = self.resident = 0
+
+    @property
+    def held(self) -> int:
+        return self.taken - self.returned + self.resident
+
+
 class Claim:
     """What the budget and a buffer need to know of an iteration."""
 
-    __slots__ = ("budget", "charged", "doomed", "lane", "state")
+    def __init__(self, budget: Budget, lane: Lane) -> None:
+        self.budget = budget
+        self.lane = lane
+        self.state: State = SENDING
+        self.doomed = False
+        """Whether a failure or a cancel has cut it off. Its remaining steps are skipped."""
+        self._account = budget._accounts[lane]
+        self._charged = 0
 
-    budget: Budget
-    lane: Lane
-    state: State
-    charged: int
-    """Its bytes, as they were asked for, that count against the limit on its lane."""
-    doomed: bool
-    """Whether a failure or a cancel has cut it off. Its remaining steps are skipped."""
+    def charge(self, nbytes: int) -> None:
+        self._charged += nbytes
+        self._account.taken += nbytes
+        if listeners:
+            self.budget._trace(self.lane)
+
+    def refund(self, nbytes: int) -> None:
+        with self.budget.lock:
+            self.budget.note_peak()
+            self._charged -= nbytes
+            self._account.returned += nbytes
+
+    def move_to(self, lane: Lane) -> None:
+        """Count its bytes on another device, once there is room for them."""
+        self.refund(nbytes := self._charged)
+        self.lane, self._account = lane, self.budget._accounts[lane]
+        self.budget.wait_for_room(self, nbytes)
+        self.charge(nbytes)
 
 
 class Budget:
@@ -62,88 +92,78 @@ class Budget:
         """Under the lock: the sender, while it waits for a place or for memory."""
         self._depth = depth
         self._subject = subject
-        self._held = dict.fromkeys(lanes, 0)
-        self._resident = dict.fromkeys(lanes, 0)
+        self._accounts = {lane: _Account() for lane in lanes}
         self._ended_claims = 0
         self._sized_pools: set[weakref.ref[BufferPool]] = set()
-        self.recycler = Recycler(depth)
-        # `emu` poisons all that it hands out, and a sanitizer wants each block to be new.
-        self._recycling = {
-            lane for lane in lanes if lane.device_cache.idle_limit and not lane.backend.poison
-        }
 
     def begin(self, recorder: Recorder, claims: Sized) -> None:
         """Report to a new recorder. `claims` will always hold the iterations that are alive."""
-        self._recorder = recorder
+        self.recorder = recorder
         self._claims = claims
-        recorder.peak_bytes = max(self._held.values())
+        for account in self._accounts.values():
+            account.taken = account.returned = 0  # an abandoned body may have left a charge
 
     # Counting
 
-    def charge(self, claim: Claim, nbytes: int) -> None:
-        with self.lock:
-            if claim.state is ENDED:
-                raise abandonment()
-            claim.charged += nbytes
-            self._held[claim.lane] = held = self._held[claim.lane] + nbytes
-            if held > self._recorder.peak_bytes:
-                self._recorder.peak_bytes = held
-            if listeners:
-                self._subject.note_memory(claim.lane.device.name, held)
-
-    def refund(self, claim: Claim, nbytes: int) -> None:
-        with self.lock:
-            claim.charged -= nbytes
-            self._held[claim.lane] -= nbytes
-
     def end(self, claim: Claim) -> None:
         """Under the lock: an iteration has ended, and has let go of its memory."""
-        self._held[claim.lane] -= claim.charged
+        account = claim._account
+        held = account.taken - account.returned + account.resident
+        if held > self.recorder.peak_bytes:
+            self.recorder.peak_bytes = held
+        account.returned += claim._charged
+        claim._charged = 0
         self._ended_claims += 1
         if listeners:
-            self._subject.note_memory(claim.lane.device.name, self._held[claim.lane])
+            self._trace(claim.lane)
         if self.sleepers:
             self.sleepers.wake()
+
+    def note_peak(self) -> None:
+        """A count is at a peak only before it falls, or now. So that is when it is looked at."""
+        held = max(account.held for account in self._accounts.values())
+        if held > self.recorder.peak_bytes:
+            self.recorder.peak_bytes = held
+
+    def _trace(self, lane: Lane) -> None:
+        self._subject.note_memory(lane.device.name, self._accounts[lane].held)
 
     def charge_resident(self, nbytes: int, sender: Claim | None) -> None:
         """On every device. `sender` is the iteration whose send body asks, and so may wait."""
         if sender:
-            for lane in self._held:
+            for lane in self._accounts:
                 self.wait_for_room(sender, nbytes, lane)
         with self.lock:
-            for lane, held in self._held.items():
-                if self.limit is not None and held + nbytes > self.limit:
+            for lane, account in self._accounts.items():
+                if self.limit is not None and account.held + nbytes > self.limit:
                     raise self._over_limit(lane, nbytes, 0)
-            self._add_resident(nbytes)
-        self.recycler.forget()
+            for account in self._accounts.values():
+                account.resident += nbytes
 
     def refund_resident(self, nbytes: int) -> None:
         with self.lock:
-            self._add_resident(-nbytes)
-
-    def _add_resident(self, nbytes: int) -> None:
-        for lane in self._held:
-            self._held[lane] += nbytes
-            self._resident[lane] += nbytes
+            for account in self._accounts.values():
+                account.resident -= nbytes
 
     def could_take(self, nbytes: int) -> bool:
         """Whether that much fits on each device beside the resident buffers."""
-        return self.limit is None or nbytes + max(self._resident.values()) <= self.limit
+        limit = self.limit
+        return limit is None or all(a.resident + nbytes <= limit for a in self._accounts.values())
 
     # Waiting
 
     def wait_for_room(self, claim: Claim, nbytes: int, lane: Lane | None = None) -> None:
         """Wait until `nbytes` more fit within the limit, or raise if they never will."""
         lane = lane or claim.lane
-        own = claim.charged if lane is claim.lane else 0
+        account, own = self._accounts[lane], claim._charged if lane is claim.lane else 0
         while True:
             with self.lock:
-                if self.limit is None or self._held[lane] + nbytes <= self.limit:
+                if self.limit is None or account.held + nbytes <= self.limit:
                     return
-                if self._resident[lane] + own + nbytes > self.limit or len(self._claims) <= 1:
+                if account.resident + own + nbytes > self.limit or len(self._claims) <= 1:
                     raise self._over_limit(lane, nbytes, own)
                 ended_claims = self._ended_claims
-            self._recorder.waited_for_memory = True
+            self.recorder.waited_for_memory = True
             self._wait_for_an_end(claim, ended_claims)
 
     def _wait_for_an_end(self, claim: Claim, ended_claims: int) -> bool:
@@ -160,11 +180,11 @@ class Budget:
                 bell.get()
 
     def _over_limit(self, lane: Lane, nbytes: int, own: int) -> OutOfMemory:
-        resident = self._resident[lane]
+        held, resident = self._accounts[lane].held, self._accounts[lane].resident
         return OutOfMemory(
             f"{nbytes:,} more bytes do not fit on {lane.device} within memory_limit="
             f"{self.limit:,}: this iteration holds {own:,}, resident buffers "
-            f"{resident:,} and other iterations {self._held[lane] - resident - own:,}. "
+            f"{resident:,} and other iterations {held - resident - own:,}. "
             "Use smaller buffers, or raise the limit."
         )
 
@@ -172,21 +192,12 @@ class Budget:
 
     def allocate(
         self, claim: Claim, pool: BufferPool, shape: Shape, nbytes: int, on_host: bool
-    ) -> Located:
-        """One side of a buffer."""
+    ) -> tuple[Any, int]:
+        """One side of a buffer: an array, and its address."""
         lane = claim.lane
-        cache = lane.host_cache if on_host else lane.device_cache
-        recycles = claim.state is SENDING and lane in self._recycling
-        if recycles and (found := self.recycler.take((pool, cache), shape, pool._dtype)):
-            if type(found[0]) is np.ndarray:
-                set_writable(found[0], True)
-            return found
-        lease = self._lease(claim, cache, pool, nbytes)
+        lease = self._lease(claim, lane.host_cache if on_host else lane.device_cache, pool, nbytes)
         view = host_view if on_host else lane.backend.view
-        found = view(lease.address, shape, pool._dtype, lease), lease.address
-        if recycles:
-            self.recycler.keep((pool, cache), found)
-        return found
+        return view(lease.address, shape, pool._dtype, lease), lease.address
 
     def room_for(self, pool: BufferPool, nbytes: int) -> int:
         """The size class to ask for: the pool's largest, so that varying sizes share blocks.
@@ -212,7 +223,7 @@ class Budget:
                     pool._room = 0
                     raise
             else:
-                self._recorder.system_allocations += lease.fresh
+                self.recorder.system_allocations += lease.fresh
                 return lease
 
     def preallocate(self, new: BufferPool) -> None:
@@ -222,7 +233,7 @@ class Budget:
         depth = self._depth
         if self.limit is not None:
             depth = min(depth, self.limit // sum(pool._room for pool in pools) + 1)
-        for lane in self._held:
+        for lane in self._accounts:
             lane.device_cache.preallocate([pool._room for pool in pools] * depth)
             if not lane.unified:
                 crossing = [p._room for p in pools if p._direction is not Direction.remote]

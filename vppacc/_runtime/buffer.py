@@ -30,7 +30,9 @@ class Buffer:
         >>> acc.compute(buffer[:500])
     """
 
-    __slots__ = ("_rows", "_storage")
+    __slots__ = ("_rows", "_storage", "_whole")
+
+    _whole: Buffer
 
     def __init__(self, storage: Storage, rows: slice | None = None) -> None:
         self._storage = storage
@@ -88,7 +90,9 @@ class Buffer:
             return self.host[key]
         start, stop, _ = key.indices(len(self))
         first = self._rows.start if self._rows else 0
-        return Buffer(self._storage, slice(first + start, first + max(start, stop)))
+        part = Buffer(self._storage, slice(first + start, first + max(start, stop)))
+        part._whole = self._whole if self._rows else self  # or that could be used again meanwhile
+        return part
 
     def __setitem__(self, key: Any, value: Any) -> None:
         host = self.host

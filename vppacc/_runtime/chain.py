@@ -10,6 +10,7 @@ from time import perf_counter
 from vppacc._errors import UsageError
 from vppacc._runtime.bodies import Body, call_body
 from vppacc._runtime.context import enclosing_scopes, here, waiting_on_pipeline
+from vppacc._runtime.engine import NoBody
 from vppacc._runtime.interrupts import TICK_S
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.pipeline import Scope
@@ -64,21 +65,21 @@ class _Pull:
         self.found = self.received = False
 
     def call(self, body: Body, is_chained: bool) -> None:
-        scope = self._scope
+        scope, bodies = self._scope, self._run.engine.bodies
         leave = self._run.engine.shield.prepare(self._leave)
         try:
             # Any other body may wait here for ever, as the end of its run would not end this one.
             with waiting_on_pipeline() if is_chained else contextlib.nullcontext():
                 iteration = self._wait_for_iteration()
             if iteration and not iteration.doomed:
-                here.scope = scope
+                here.scope = bodies.receive = scope
                 call_body(scope, iteration, body, self._run.recorder.receive)
                 self._returned = True
         except BaseException as error:
             self._error = error
             raise
         finally:
-            here.scope = scope.outer
+            here.scope, bodies.receive = scope.outer, NoBody
             leave.hand_over()
             leave.result()
 
@@ -106,7 +107,7 @@ class _Pull:
         if (iteration := scope.iteration) and error is not None and not self._returned:
             run.fail(iteration, error, "receive")
         run.last_pull = perf_counter()
-        self.received = run.leave(scope, self._returned) and self._returned
+        self.received = run.end_receive_body(scope, self._returned) and self._returned
         run.scopes.discard(scope)
 
 

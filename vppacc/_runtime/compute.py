@@ -24,72 +24,76 @@ from vppacc._runtime.unit import Job
 def compute(
     run: Run, iteration: Iteration, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Future[Any]:
+    job = _RunJob()
+    job.run, job.iteration, job.program = run, iteration, run.program
+    future = job.future = Future(run.engine)
     run.add_task(iteration)
     try:
-        job = _RunJob(run, iteration, args, kwargs)
+        # Most calls pass only whole buffers that are used again, and so have their device sides.
+        storages, arrays = [], []
+        for arg in args:
+            if type(arg) is not Buffer or arg._rows is not None:
+                break
+            storage = arg._storage
+            if storage.claim is not iteration or storage.device is None:
+                break
+            storages.append(storage)
+            arrays.append(storage.device)
+        if kwargs or len(arrays) < len(args):
+            _bind_any(job, args, kwargs)
+        else:
+            job.args, job.kwargs = arrays, kwargs
+            if iteration.needs_download or iteration.needs_host_work:
+                job.arrivals = inputs.send_to_device(run, iteration, storages)
+            else:  # on `cpu`, the data is where the kernel needs it
+                for storage in storages:
+                    storage.place()
     except BaseException:
         run.end_task(iteration)
         raise
-    future = job.future
     iteration.has_jobs = True
     run.engine.tasks[iteration.lane].put(job)
     return future
 
 
-class _RunJob(Job):
-    __slots__ = ("_iteration", "_run", "future")
+def _bind_any(job: _RunJob, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """All arguments are checked before any is placed, so that a refusal changes nothing."""
+    iteration = job.iteration
+    storages: list[Storage] = []
+    map_leaves(partial(_check, iteration, storages), (args, kwargs))
+    job.arrivals = inputs.send_to_device(job.run, iteration, storages)
+    job.args, job.kwargs = map_leaves(partial(_device_side, iteration.lane.device), (args, kwargs))
 
-    def __init__(
-        self, run: Run, iteration: Iteration, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        self._run = run
-        self._iteration = iteration
-        self.program = run.program
-        self.recorder = run.recorder
-        self.index = iteration.index
-        self.future: Future[Any] = Future(run.engine)
-        # Most calls pass only whole buffers of their own iteration, which need no search.
-        storages: list[Storage] = []
-        for arg in args:
-            if type(arg) is Buffer and arg._storage.claim is iteration and arg._rows is None:
-                storages.append(arg._storage)
-        if len(storages) == len(args) and not kwargs:
-            self.arrivals = inputs.send_to_device(run, iteration, storages)
-            self.args, self.kwargs = [storage.device for storage in storages], kwargs
-        else:
-            storages.clear()
-            map_leaves(partial(_check, iteration, storages), (args, kwargs))
-            self.arrivals = inputs.send_to_device(run, iteration, storages)
-            bind = partial(_device_side, iteration.lane.device)
-            self.args, self.kwargs = map_leaves(bind, (args, kwargs))
+
+class _RunJob(Job):
+    run: Run
+    future: Future[Any]
 
     def begin(self) -> bool:
-        if not self._iteration.doomed:
+        if not self.iteration.doomed:
             return True
         self.future._drop()
-        self._finish()
+        del self.future, self.args, self.kwargs, self.program
+        self.run.end_task(self.iteration)
         return False
 
     def queue_download(self, stream: Stream, kernel_end: Event) -> Transfer | None:
-        iteration = self._iteration
+        iteration = self.iteration
         # If it is the only task left, nothing else can change the iteration meanwhile.
         if iteration.state is COMPUTING and iteration.tasks == 1 and not iteration.doomed:
             try:
-                return outputs.queue_download(self._run, iteration, stream, kernel_end)
+                return outputs.queue_download(self.run, iteration, stream, kernel_end)
             except Exception as error:
-                self._run.fail(iteration, error, "download")
+                self.run.fail(iteration, error, "download")
         return None
 
     def end(self, result: Any, error: BaseException | None) -> None:
         if error is not None:
-            self._run.fail(self._iteration, error, "kernel")
+            self.run.fail(self.iteration, error, "kernel")
         self.future._end(result, error)
-        self._finish()
-
-    def _finish(self) -> None:
         # An error's traceback leads to this job, which must then hold neither memory nor the error.
-        del self.future, self.args, self.kwargs, self.arrivals, self.program
-        self._run.end_task(self._iteration)
+        del self.future, self.args, self.kwargs, self.program
+        self.run.end_task(self.iteration)
 
 
 def _check(iteration: Iteration, storages: list[Storage], leaf: Any) -> Any:

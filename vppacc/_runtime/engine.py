@@ -28,12 +28,27 @@ from vppacc._runtime.lane import Lane, Transfer
 from vppacc._runtime.meters import Recorder
 from vppacc._runtime.pools import BufferPool, Direction
 from vppacc._runtime.results import PinnedResults
+from vppacc._runtime.stats import Stats
 from vppacc._runtime.storage import Resident
 from vppacc._runtime.unit import ComputeUnit, Task
 from vppacc._trace.recording import follow_environment
 from vppacc._trace.records import Subject
 
 _OTHER_STAGES = 4  # places for the iterations that are being sent, read, written and received
+
+
+class NoBody:
+    """Stands for the scope of a body that the calling thread is not in."""
+
+    iteration = None
+
+
+class _Bodies(threading.local):
+    """For each stage, the calling thread's scope in one accelerator's body."""
+
+    send: Any = NoBody
+    sync: Any = NoBody
+    receive: Any = NoBody
 
 
 class Engine:
@@ -66,6 +81,8 @@ class Engine:
         self.budget = Budget(self.lanes, self.depth, memory_limit, self.subject)
         self.recorder = self.new_recorder()
         self.recorder.end = self.recorder.start
+        self.budget.begin(self.recorder, ())
+        self.bodies = _Bodies()
 
         self.on_stop: set[Callable[[], None]] = set()
         """How to end the other threads that outlast their work."""
@@ -86,6 +103,10 @@ class Engine:
     def new_recorder(self) -> Recorder:
         self.recorder = Recorder(self.subject, self._layout)
         return self.recorder
+
+    def stats(self) -> Stats:
+        self.budget.note_peak()
+        return self.recorder.snapshot()
 
     # Threads
 

@@ -165,8 +165,7 @@ class Future(concurrent.futures.Future[T]):
     def _end(self, result: T, error: BaseException | None = None) -> None:
         self._result = result
         self._exception = error
-        with _lock:
-            self._status = FINISHED
+        self._status = FINISHED
         if self._observers:
             self._observers.tell_all(self)
 
@@ -204,17 +203,17 @@ class _Observers:
 
     def tell(self, future: Future[Any]) -> None:
         self.sleepers.wake()
-        if self.callbacks:
-            with _lock:
-                callbacks, self.callbacks = self.callbacks, []
-            for callback in callbacks:
-                _call_back(callback, future)
+        with _lock:
+            callbacks, self.callbacks = self.callbacks, []
+        for callback in callbacks:
+            _call_back(callback, future)
 
     def tell_all(self, future: Future[Any]) -> None:
         """Waiters hear of a cancel only from the runtime, as they do from an executor."""
-        if self.waiters:
-            for waiter in self.waiters.copy():
-                _tell_waiter(waiter, future)
+        with _lock:
+            waiters = self.waiters.copy()
+        for waiter in waiters:
+            _tell_waiter(waiter, future)
         self.tell(future)
 
 

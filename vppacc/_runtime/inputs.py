@@ -36,7 +36,7 @@ def send_to_device(
 ) -> Sequence[Arrival]:
     """Give a job's buffers their device sides, and upload the inputs that are not there yet."""
     for storage in storages:
-        if storage.phase is not PLACED:
+        if storage.device is None:
             storage.allocate_device_side(iteration)
     # Only now that no refusal can come do the buffers change.
     inputs = []
@@ -45,8 +45,6 @@ def send_to_device(
             storage.place()
             if storage.pool._uploads and storage.arrival is None:
                 inputs.append(storage)
-    if iteration.lane.unified and not iteration.needs_host_work:
-        return ()
     try:
         _start(pipeline, iteration, inputs)
     except BaseException as error:

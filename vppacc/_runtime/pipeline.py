@@ -13,12 +13,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Self, TypeAlias
+from typing import Self
 
 from vppacc._files.table import FileTable
+from vppacc._memory.cache import spare_keepers
 from vppacc._runtime.budget import abandonment
 from vppacc._runtime.context import Stopwatch, here
-from vppacc._runtime.engine import Engine
+from vppacc._runtime.engine import Engine, NoBody
 from vppacc._runtime.interrupts import Bell, Sleepers
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Lane
@@ -37,8 +38,6 @@ from vppacc._runtime.threads import MOST_MOVERS, Workers
 
 _MOST_READERS = max(4, MOST_MOVERS)
 _MOST_WRITERS = 8
-
-_Step: TypeAlias = Callable[[Iteration], None]
 
 
 class Scope(Stopwatch):
@@ -63,11 +62,13 @@ class Scope(Stopwatch):
 
     def __enter__(self) -> Self:
         here.scope = self
+        setattr(self.pipeline.engine.bodies, self.stage, self)
         self.pipeline.scopes.add(self)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         here.scope = self.outer
+        setattr(self.pipeline.engine.bodies, self.stage, NoBody)
         self.pipeline.scopes.discard(self)
 
 
@@ -109,7 +110,28 @@ class Pipeline(ABC):
         self.readers = Workers("reader", _MOST_READERS, engine.start_worker)
         self.writers = Workers("writer", _MOST_WRITERS, engine.start_worker)
         self._senders_bell: Bell = SimpleQueue()
+        self._ended: dict[Lane, list[Iteration]] = {lane: [] for lane in engine.lanes}
+        """The objects of ended iterations, to use again."""
+        # Under a limit, spare memory would be real use that does not count. `emu` poisons all the
+        # memory that it hands out, and without a cache each block is meant to be new.
+        self._keeps_spares = self.budget.limit is None and all(
+            lane.device_cache.idle_limit and not lane.backend.poison for lane in engine.lanes
+        )
         self.budget.begin(self.recorder, self.live)
+        spare_keepers.add(self.drop_spares)
+
+    def drop_spares(self) -> None:
+        """Let the caches have the memory that no iteration is using. Any thread may call it."""
+        for iterations in (self.live.copy(), *map(list, self._ended.values())):
+            for iteration in iterations:
+                iteration.spares = {}
+
+    def wind_up(self) -> None:
+        """Once no iteration is left, or will come: let go of memory, and let the threads end."""
+        spare_keepers.discard(self.drop_spares)
+        self.drop_spares()
+        self.readers.stop()
+        self.writers.stop()
 
     # What runs and calls do differently
 
@@ -136,7 +158,11 @@ class Pipeline(ABC):
                     return None
                 if len(self.live) < engine.depth:
                     lane = lane or engine.only_lane or self._least_busy_lane()
-                    self.live.add(iteration := Iteration(self.budget, lane, index))
+                    ended = self._ended[lane]
+                    iteration = ended.pop() if ended else Iteration(self.budget, lane)
+                    iteration.state, iteration.tasks, iteration.index = SENDING, 1, index
+                    iteration.needs_download = not lane.unified
+                    self.live.add(iteration)
                     return iteration
                 self.budget.sleepers.add(self._senders_bell)
             self._senders_bell.get()
@@ -152,34 +178,54 @@ class Pipeline(ABC):
             iteration.tasks += 1
 
     def end_task(self, iteration: Iteration) -> None:
+        """If it was the last, take the iteration to its next state."""
         with self.lock:
             iteration.tasks -= 1
             if iteration.tasks:
                 return
-            step = self._advance(iteration)
-        if step:
-            step(iteration)
+            if iteration.doomed or not iteration.has_jobs:
+                next_step = self._retire
+            elif (
+                iteration.needs_download or iteration.needs_host_work
+            ) and iteration.state is COMPUTING:
+                iteration.state, iteration.tasks = DOWNLOADING, 1
+                next_step = self._start_outputs
+            else:
+                is_synced = iteration.callback is None or iteration.state is SYNCING
+                gate = self.to_receive if is_synced else self.to_sync
+                iteration.state = gate.waiting
+                gate.arrived.append(iteration)
+                if gate.sleepers:
+                    gate.sleepers.wake()
+                return
+        next_step(iteration)
 
-    def leave(self, scope: Scope, succeeded: bool) -> bool:
-        """End the scope's task. False if it was abandoned, which has ended that already."""
+    def end_send_body(self, scope: Scope) -> bool:
+        """False if the body was abandoned, which has ended its task already."""
         with self.lock:
             if (iteration := scope.iteration) is None:
                 return False
-            scope.iteration, scope.since = None, math.inf
-            if iteration.state is RECEIVING:
-                iteration.received = succeeded
-            elif iteration.state is SENDING:
-                iteration.state = COMPUTING
-                if iteration.has_jobs and not iteration.doomed:
-                    self.to_receive.expected.append(iteration)
-                    if iteration.callback is not None:
-                        self.to_sync.expected.append(iteration)
-            iteration.tasks -= 1
-            if iteration.tasks:
+            scope.iteration, iteration.state = None, COMPUTING
+            if iteration.has_jobs and not iteration.doomed:
+                self.to_receive.expected.append(iteration)
+                if iteration.callback is not None:
+                    self.to_sync.expected.append(iteration)
+            if iteration.tasks > 1:
+                iteration.tasks -= 1
                 return True
-            step = self._advance(iteration)
-        if step:
-            step(iteration)
+        self.end_task(iteration)
+        return True
+
+    def end_receive_body(self, scope: Scope, succeeded: bool) -> bool:
+        """False if the body was abandoned. What it appended stays only if it `succeeded`."""
+        with self.lock:
+            iteration, scope.iteration, scope.since = scope.iteration, None, math.inf
+        if iteration is None:
+            return False
+        if succeeded and iteration.appends:
+            iteration.appends.clear()
+        iteration.tasks = 0
+        self._retire(iteration)
         return True
 
     def hand_to_job(self, iteration: Iteration) -> None:
@@ -189,23 +235,8 @@ class Pipeline(ABC):
     def reclaim(self, scope: Scope) -> Iteration | None:
         """Take the scope's task from it, for the caller to end. Only the first caller gets it."""
         with self.lock:
-            iteration, scope.iteration = scope.iteration, None
+            iteration, scope.iteration, scope.since = scope.iteration, None, math.inf
             return iteration
-
-    def _advance(self, iteration: Iteration) -> _Step | None:
-        """Under the lock, once a state's tasks have ended. Returns what must be done outside it."""
-        state = iteration.state
-        if state is RECEIVING or iteration.doomed or not iteration.has_jobs:
-            return self._retire
-        if state is COMPUTING and (iteration.needs_download or iteration.needs_host_work):
-            iteration.state, iteration.tasks = DOWNLOADING, 1
-            return self._start_outputs
-        gate = self.to_receive if iteration.callback is None or state is SYNCING else self.to_sync
-        iteration.state = gate.waiting
-        gate.arrived.append(iteration)
-        if gate.sleepers:
-            gate.sleepers.wake()
-        return None
 
     def take(self, gate: Gate, scope: Scope, in_order: bool) -> bool:
         """Give the scope the next iteration at the gate, if that is there.
@@ -244,18 +275,20 @@ class Pipeline(ABC):
         """Give everything back, even if a traceback or a closure keeps the iteration itself."""
         if iteration.transfers:
             self.wait_for_transfers(iteration)
-        if iteration.appends:
-            if not iteration.received:
-                for file, size in iteration.appends:
-                    self.files.roll_back(file, size)
+        if iteration.needs_host_work:
+            for file, size in iteration.appends:
+                self.files.roll_back(file, size)
             iteration.appends.clear()
-        for storage in iteration.storages:
-            storage.release()
-        iteration.handle = iteration.callback = None
+            iteration.needs_host_work, iteration.callback = False, None
+        iteration.has_jobs, iteration.handle = False, None
+        if iteration.buffers:
+            iteration.release_buffers(self._keeps_spares and not iteration.doomed)
         with self.lock:
             iteration.state = ENDED
             self.live.remove(iteration)
             self.budget.end(iteration)
+            if not iteration.doomed:  # an abandoned body may yet touch one that is
+                self._ended[iteration.lane].append(iteration)
             if self.live:
                 return
         self._on_empty()

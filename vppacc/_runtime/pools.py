@@ -87,6 +87,7 @@ class BufferPool:
         self._capacity = whole_number(capacity, "capacity")
         self._uploads = direction in (Direction.input, Direction.bidirectional)
         self._downloads = direction in (Direction.output, Direction.bidirectional)
+        self._is_input = direction is Direction.input
         self._has_host_side = direction is not Direction.remote and file_mode is not FileMode.p2p
         self._room = 0
         """The size class of the largest buffer so far. Smaller ones share its blocks."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from vppacc._backends.host import HostArray, host_view
 from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._memory.cache import Lease
-from vppacc._memory.recycling import is_only_in
 from vppacc._runtime.arrays import is_foreign_array, map_leaves
 from vppacc._runtime.lane import Copy, Lane, Transfer
 from vppacc._runtime.meters import Recorder
@@ -22,10 +22,10 @@ def is_new_array(holder: list[Any]) -> bool:
     """Whether `holder[0]` is a NumPy array that nothing else can reach, and so needs no copy."""
     if type(holder[0]) is not np.ndarray:
         return False
+    if getrefcount(holder[0]) != 2:  # the list's reference, and the argument's
+        return False
     flags = holder[0].flags
-    own = flags.owndata and flags.writeable
-    del flags  # it refers to the array
-    return own and is_only_in(holder)
+    return flags.owndata and flags.writeable
 
 
 class PinnedResults:

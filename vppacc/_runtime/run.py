@@ -188,7 +188,6 @@ class Run(Pipeline):
                 return
             self._ending = True
         try:
-            self.budget.recycler.forget()
             if (error := self.files.close()) and self.stopping_since is None:
                 add_note(
                     error, f"Raised in the write stage of {self.engine.name}, at the run's end."
@@ -196,8 +195,7 @@ class Run(Pipeline):
                 self._note_stop(error)
             self.word_exit_warning()
         finally:
-            self.readers.stop()
-            self.writers.stop()
+            self.wind_up()
             del self.program  # the accelerator keeps its last run, which must not keep it in turn
             going.discard(self)
             self.recorder.end = perf_counter()

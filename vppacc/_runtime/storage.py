@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import enum
 from collections.abc import Callable, Sequence
+from sys import getrefcount
 from typing import NamedTuple
 
 import numpy as np
@@ -151,7 +152,7 @@ class Storage:
             self.staging, self.staging_address = budget.allocate(
                 claim, self.pool, self.shape, self.nbytes, True
             )
-        budget.charge(claim, self.nbytes)
+        claim.charge(self.nbytes)
         self.phase = SIZED
 
     # Its memory
@@ -159,11 +160,10 @@ class Storage:
     def borrow_from_host(self, array: HostArray, address: int | None) -> None:
         """`address` is the array's if it can be used where it is, else `None`."""
         self.borrowed = array
-        if address is None:
-            self.origin = MIRROR
-        else:
+        if address is not None:
             self.staging, self.staging_address = array.view(), address
-        self.fix_size(staged=address is None)
+        if self.phase is GROWING:
+            self.fix_size(staged=address is None)
 
     def borrow_from_device(self, array: DeviceArray, arrival: Arrival) -> None:
         self.fix_size(staged=False)
@@ -202,12 +202,21 @@ class Storage:
     def place(self) -> None:
         """It goes to its first job. From now on, neither side of an input may be written."""
         self.phase = PLACED
-        if self.pool._uploads and not self.pool._downloads:
+        if self.pool._is_input:
             if self.staging is not None:
                 self.host_is_current = True
                 set_writable(self.staging, False)
             if self.device is not self.staging and type(self.device) is np.ndarray:
                 set_writable(self.device, False)
+
+    def leave_device(self) -> None:
+        """Its iteration moves to another device, where a device side from earlier is of no use."""
+        if self.device is not None and (self.phase is PLACED or self.arrival is not None):
+            raise UsageError(
+                f"This iteration already has data on {self.owner().lane.device}, and that buffer "
+                "is on another device. Take it before the first compute, and all from one device."
+            )
+        self.device = None
 
     def note_read_to_device(self) -> None:
         """Some of a file's bytes went straight to the device, and so are not on the host."""
@@ -262,8 +271,8 @@ class Storage:
         heir.budget.wait_for_room(heir, self.nbytes)
         if self.staging is not None and (self._handed_out or self.borrowed is not None):
             self._part_from_callers_array(self.staging, heir)
-        heir.budget.charge(heir, self.nbytes)
-        claim.budget.refund(claim, self.nbytes)
+        heir.charge(self.nbytes)
+        claim.refund(self.nbytes)
         self.claim, self.origin = heir, CHAIN
         self.arrival = self.fetched = None
         self.ties = ()
@@ -280,11 +289,37 @@ class Storage:
         self._handed_out = False
 
     def release(self) -> None:
-        """Let go of the memory. It can be used again once no array is over it."""
-        self.claim = self.staging = self.device = self.arrival = None
-        if self.origin is not POOL or self.fetched is not None:
-            self.borrowed = self.fetched = self.size_rule = None
-            self.ties = ()
+        """Let go of the memory. It returns to its cache once no array is over it."""
+        self.claim = self.staging = self.device = self.borrowed = None
+        self.arrival = self.fetched = self.size_rule = None
+        self.ties = ()
+
+    def become_spare(self) -> bool:
+        """Keep its own memory for a later iteration, unless someone still has an array over that."""
+        self.claim = None
+        staging, device = self.staging, self.device
+        if self.origin is POOL and staging is device:
+            # It has two fields and two variables here, and the argument is the fifth reference.
+            return getrefcount(self.device) == 5
+        if self.origin is ARRAY:
+            if staging is None or staging is device:
+                return False  # all of its memory is the caller's
+            self.staging = staging = None
+        elif self.origin not in (POOL, MIRROR):
+            return False
+        self.borrowed = self.arrival = self.fetched = None
+        host_is_free = staging is None or getrefcount(self.staging) == 3
+        return host_is_free and getrefcount(self.device) == 3
+
+    def revive(self, claim: Claim) -> None:
+        """Take a spare into use again, as a new buffer of the same shape."""
+        self.claim = claim
+        self.phase = SIZED
+        claim.charge(self.nbytes)
+        if self.host_is_current:
+            self.host_is_current = False
+            if self.staging is not None:
+                set_writable(self.staging, True)
 
 
 class Resident(Storage):

@@ -48,6 +48,7 @@ from vppacc._runtime.unit import Job, Program
 _SMALL = 64 << 10  # on `cpu`, NumPy copies an array of up to this size faster than our cache can
 _MOST_ROUNDING = 64  # an argument does not take a block that is more times its size than this
 _SLOW_SOURCE_S = 1e-3
+_NOT_RUN = object()
 
 
 class Interest:
@@ -71,20 +72,15 @@ class _Argument:
 
 
 class Call(Job):
-    __slots__ = (
-        "_calls",
-        "arrays",
-        "error",
-        "future",
-        "interest",
-        "is_bound",
-        "iteration",
-        "lane",
-        "nbytes",
-        "outcome",
-    )
+    """One call, from its caller's hands to its end."""
 
-    iteration: Iteration
+    index: int
+    lane: Lane | None = None
+    """The lane that a device array among the arguments ties it to."""
+    arrays: Sequence[_Argument] = ()
+    is_bound = True
+    """Whether the arguments are already what the kernel takes, on whichever device."""
+    error: BaseException | None = None
 
     def __init__(
         self,
@@ -97,22 +93,11 @@ class Call(Job):
         self._calls = calls
         self.program = program
         self.interest = interest
-        self.recorder = calls.recorder
         self.future: Future[Any] = Future(calls.engine, True)
-        self.lane: Lane | None = None
-        """The lane that a device array among the arguments ties it to."""
-        self.arrays: list[_Argument] = []
-        self.is_bound = True
-        """Whether the arguments are already what the kernel takes, on whichever device."""
         self.nbytes = 0
         """The bytes of its host arrays."""
-        self.arrivals = ()
-        self.outcome: tuple[Any] | None = None
-        """What the kernel returned, once it has."""
-        self.error: BaseException | None = None
-        self.args = captured = []
-        for arg in args:
-            captured.append(self._capture(arg))
+        self.result: Any = _NOT_RUN
+        self.args = list(map(self._capture, args))
         self.kwargs = map_leaves(self._capture, kwargs) if kwargs else kwargs
 
     def _capture(self, arg: Any) -> Any:
@@ -125,7 +110,7 @@ class Call(Job):
                 set_writable(copy, False)
                 return copy
             self.is_bound = False
-            self.arrays.append(argument := _Argument(arg))
+            self.arrays = [*self.arrays, argument := _Argument(arg)]
             return argument
         if type(arg) in SCALARS:
             return arg
@@ -155,8 +140,7 @@ class Call(Job):
     def bind(self) -> None:
         """On the sender's thread: make buffers of the arrays, and send them to the device."""
         iteration, storages = self.iteration, []
-        while self.arrays:
-            argument = self.arrays.pop(0)
+        for argument in self.arrays:
             buffer = iteration.borrow_from_host(argument.pool, argument.array, argument.address)
             argument.buffer = buffer
             del argument.array
@@ -172,19 +156,15 @@ class Call(Job):
     def begin(self) -> bool:
         if not (self.iteration.doomed or self.interest.lost) and self.future._begin():
             return True
-        self.leave()
+        self.end(_NOT_RUN, None)
         return False
 
     def end(self, result: Any, error: BaseException | None) -> None:
-        if error is None:
-            self.outcome = (result,)
-        else:
+        if error is not None:
             self._calls.fail(self.iteration, error, "kernel")
-        self.leave()
-
-    def leave(self) -> None:
-        """Let go of the arguments, and end the iteration's task."""
-        del self.args, self.kwargs, self.arrivals, self.arrays
+        self.result = result
+        self.args = self.arrivals = self.arrays = ()
+        del self.kwargs
         self._calls.end_task(self.iteration)
 
 
@@ -199,8 +179,7 @@ class Calls(Pipeline):
         self.followed = threading.local()
         """Marks the threads whose earlier GPU work the units already follow."""
         self._on_gpu = any(lane.backend.queues_kernels for lane in engine.lanes)
-        self._unplaced: dict[Call, int] = {}
-        """The calls that have a place or will need one, with their bytes."""
+        self._being_copied: dict[Call, None] = {}
         self._unended: dict[Call, Future[Any]] = {}
         self._idle_sleepers = Sleepers()
         self._inbox: SimpleQueue[Call | None] = SimpleQueue()
@@ -217,20 +196,18 @@ class Calls(Pipeline):
     ) -> Future[Any] | None:
         """`None` if these calls have been closed meanwhile."""
         begin = perf_counter()
-        call = None
         try:
             if self._on_gpu and not vars(self.followed):
                 self.engine.follow_caller()
                 self.followed.already = True
             call = Call(self, program, args, kwargs, interest)
-            self._unplaced[call] = call.nbytes
             if call.arrays:
-                self._copy_arrays(call)
-        except BaseException as error:
-            if call in self._unplaced:
-                del self._unplaced[call]
-            if not isinstance(error, DeviceError | OutOfMemory):
-                raise
+                self._being_copied[call] = None
+                try:
+                    self._copy_arrays(call)
+                finally:
+                    del self._being_copied[call]
+        except (DeviceError, OutOfMemory) as error:
             # That is the call's failure, and not the caller's mistake.
             failed: Future[Any] = Future(self.engine)
             failed._end(None, error)
@@ -240,7 +217,7 @@ class Calls(Pipeline):
         # is seen here.
         future = self._unended[call] = call.future
         if not self.accepting:
-            del self._unplaced[call], self._unended[call]
+            del self._unended[call]
             self._idle_sleepers.wake()
             return None
         recorder = self.recorder
@@ -255,9 +232,7 @@ class Calls(Pipeline):
 
         Otherwise into ordinary memory, which any number of waiting calls may take.
         """
-        engine, budget = self.engine, self.budget
-        ahead = self._unplaced
-        has_place = len(ahead) <= engine.depth and budget.could_take(sum(ahead.copy().values()))
+        engine, has_place = self.engine, self._has_places_for_all()
         for position, argument in enumerate(call.arrays):
             source = argument.array
             pool = argument.pool = self._pool_for(position, source)
@@ -273,6 +248,16 @@ class Calls(Pipeline):
             else:
                 copy[...] = source
             argument.array = copy
+
+    def _has_places_for_all(self) -> bool:
+        """Whether all the calls so far, and those that are being copied, fit at once."""
+        depth = self.engine.depth
+        if len(self._unended) > depth + len(self.engine.units):
+            return False
+        # A call that has given its result may still be running its future's callbacks.
+        calls = [call for call, future in self._unended.copy().items() if not future.done()]
+        calls += self._being_copied.copy()
+        return len(calls) <= depth and self.budget.could_take(sum(call.nbytes for call in calls))
 
     def _pool_for(self, position: int, array: HostArray) -> BufferPool:
         """Each of a call's arrays has a pool of its own, as it would have in a run."""
@@ -316,7 +301,8 @@ class Calls(Pipeline):
 
     def _send(self, call: Call) -> None:
         if call.interest.lost or call.future.cancelled():
-            del call.args, call.kwargs, call.arrays
+            call.args = call.arrays = ()
+            del call.kwargs
             self._finish(call)
             return
         iteration = self.admit(call.index, call.lane)
@@ -326,12 +312,11 @@ class Calls(Pipeline):
             if not call.arrays:
                 if self.budget.limit is not None:
                     self.budget.wait_for_room(iteration, call.nbytes)
-                self.budget.charge(iteration, call.nbytes)
+                iteration.charge(call.nbytes)
             if not call.is_bound:
                 call.bind()
         except BaseException as error:
-            self.fail(iteration, error, "send")
-            call.leave()
+            call.end(None, error)
             return
         self.hand_to_job(iteration)
         self.engine.tasks[iteration.lane].put(call)
@@ -348,19 +333,20 @@ class Calls(Pipeline):
         self._finish(call)
 
     def _on_empty(self) -> None:
-        self.budget.recycler.forget()  # the next call may be long in coming
+        if self._pools:
+            self.drop_spares()  # the next call may be long in coming
 
     def _finish(self, call: Call) -> None:
         """End the future. Its place is free by now, so that the caller's next call finds it so."""
-        future, outcome, error = call.future, call.outcome, call.error
-        del self._unplaced[call], call.future, call.outcome, call.error, call.program
-        if error is not None and future._begin():
-            future._end(None, error)
-        elif outcome:
-            future._end(outcome[0])
+        future = call.future
+        if call.error is None and call.result is not _NOT_RUN:
+            future._end(call.result)
+        elif call.error is not None and future._begin():
+            future._end(None, call.error)
         else:
             future._drop()
-        del future, outcome, error  # the error's traceback may lead here
+        call.error = call.result = None  # the error's traceback may lead to the call, and here
+        del future, call.future, call.program
         del self._unended[call]
         if not self._unended:
             self.recorder.end = perf_counter()
@@ -381,7 +367,7 @@ class Calls(Pipeline):
         if sender:
             self._inbox.put(None)
             self._copier.stop()
-            self.readers.stop()
+            self.wind_up()
             for thread in (sender, *self._copier.threads, *self.readers.threads):
                 thread.join()
             self._copier.threads.clear()

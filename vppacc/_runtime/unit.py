@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from vppacc._backends.interface import Event, Stream
 from vppacc._runtime.context import here
+from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Arrival, Lane, Transfer
-from vppacc._runtime.meters import Recorder
 from vppacc._runtime.results import PinnedResults, Results, is_new_array
 from vppacc._trace.ranges import ranged
 
@@ -47,14 +47,11 @@ class Task(Protocol):
 class Job(ABC):
     """One call of the kernel, with arguments that are on the device or on their way."""
 
-    __slots__ = ("args", "arrivals", "index", "kwargs", "program", "recorder")
-
     program: Program
+    iteration: Iteration
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    arrivals: Sequence[Arrival]
-    recorder: Recorder
-    index: int
+    arrivals: Sequence[Arrival] = ()
 
     def run_on(self, unit: ComputeUnit) -> None:
         try:
@@ -130,22 +127,24 @@ class ComputeUnit:
         """A block in which the user's arrays can have the memory that idles in our cache."""
         return self.lane.backend.retrying_allocations(self.lane.device_cache.make_room)
 
-    @ranged(lambda _, job: ("kernel", job.index))
+    @ranged(lambda _, job: ("kernel", job.iteration.index))
     def call_on_host(self, job: Job) -> Any:
+        recorder, index = job.iteration.budget.recorder, job.iteration.index
         start = perf_counter()
         returned = [job.program.accelerator.kernel(*job.args, **job.kwargs)]
-        job.recorder.kernel.add(start, perf_counter(), job.index, 0, self.stream)
+        recorder.kernel.add(start, perf_counter(), index, 0, self.stream)
         if returned[0] is None or is_new_array(returned):
             return returned[0]
-        results = Results(self.lane, self.stream, job.recorder, job.index, returned[0])
+        results = Results(self.lane, self.stream, recorder, index, returned[0])
         if results.transfer:
             results.transfer.wait()
         return results.collect(self._pinned)
 
-    @ranged(lambda _, job: ("kernel", job.index))
+    @ranged(lambda _, job: ("kernel", job.iteration.index))
     def call_on_stream(self, job: Job) -> Any:
         """Queue the kernel and every copy that follows it, and only then wait, once."""
-        stream, meter, results = self.stream, job.recorder.kernel, None
+        recorder, index = job.iteration.budget.recorder, job.iteration.index
+        stream, meter, results = self.stream, recorder.kernel, None
         stream._keep_current()
         try:
             guess = meter.guess()
@@ -154,7 +153,7 @@ class ComputeUnit:
                 result = job.program.accelerator.kernel(*job.args, **job.kwargs)
                 end = stream.record() if start else stream._record_untimed()
                 if result is not None:
-                    results = Results(self.lane, stream, job.recorder, job.index, result)
+                    results = Results(self.lane, stream, recorder, index, result)
             download = job.queue_download(self.download, end)
             if results and results.transfer:
                 results.transfer.wait()
@@ -168,7 +167,7 @@ class ComputeUnit:
         for arrival in job.arrivals:
             arrival.note_ended()
         if start:
-            meter.add_timed(start.time(), end.time(), job.index, 0, stream)
+            meter.add_timed(start.time(), end.time(), index, 0, stream)
         else:
             meter.add_guess(guess or 0.0)
         return results.collect(self._pinned) if results else None
