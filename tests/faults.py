@@ -1,6 +1,7 @@
 """Runs with faults planted anywhere, and what must hold after each. The soak shares them."""
 
 import contextlib
+import dis
 import gc
 import itertools
 import os
@@ -73,9 +74,19 @@ def threads_asleep_in(function):
     return sum(stack in before for stack in points())
 
 
+def wait_for_threads(before):
+    """Fail unless all of our threads that have started since `before` end."""
+    deadline = time.monotonic() + 30
+    while left := our_threads() - before:
+        left.pop().join(0.02)
+        if our_threads() - before:
+            gc.collect()  # it may wait for an accelerator in a cycle to be dropped
+        assert time.monotonic() < deadline, f"still running: {our_threads() - before}"
+
+
 @contextlib.contextmanager
 def at_point(nth, action):
-    """Call `action` on this thread at the `nth` point in the block where a signal handler could run.
+    """Call `action` at the `nth` point in the block where a signal handler could run.
 
     Those are the start of a function, and the return of a built-in one. It yields a list, which has
     an item once that point has been reached.
@@ -83,8 +94,7 @@ def at_point(nth, action):
     points, reached = itertools.count(-nth), []
 
     def visit(frame, event, _):
-        is_point = event in ("call", "c_return") and not _is_exempt(frame)
-        if is_point and not next(points):
+        if is_signal_point(frame, event) and not next(points):
             reached.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             action()
 
@@ -95,14 +105,16 @@ def at_point(nth, action):
         sys.setprofile(None)
 
 
-def _is_exempt(frame):
-    """This module's own frames, and the stand-in's, since a real CUDA call runs no Python."""
+def is_signal_point(frame, event):
+    """Not in this module's own frames, nor in the stand-in's: a real CUDA call runs no Python."""
+    if event == "call" and dis.opname[frame.f_code.co_code[frame.f_lasti]] != "RESUME":
+        return False  # a generator that is being closed does not look for signals
     while frame:
         name = frame.f_code.co_filename
         if name == __file__ or "fakegpu" in name:
-            return True
+            return False
         frame = frame.f_back
-    return False
+    return event in ("call", "c_return")
 
 
 class Trial:

@@ -1,27 +1,29 @@
-"""Ctrl-C at every point where Python could deliver it, in the calls that work on their caller."""
+"""Ctrl-C at every point where Python could deliver it, in the standard library's code too."""
 
+import concurrent.futures
+import contextlib
+import gc
 import itertools
+import random
+import signal
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
 
+import vppacc as vpp
 from tests import faults
-from tests.runtime.kit import Caller, copy, identity, pools
+from tests.runtime.kit import PATIENCE_S, Caller, copy, identity, numbers, pools, run
 
-INTERRUPTED = ("vppacc/_runtime/", "vppacc/_backends/emu.py")
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+
+LARGE = np.arange(1 << 18, dtype=np.int32)  # its copy is shared among threads
 
 
-class Interrupter:
-    """Signal handlers run when a function starts, and when a built-in one has returned."""
-
-    def __init__(self, nth):
-        self.points = itertools.count(-nth)
-
-    def __call__(self, frame, event, _):
-        is_ours = any(part in frame.f_code.co_filename for part in INTERRUPTED)
-        if is_ours and event in ("call", "c_return") and not next(self.points):
-            raise KeyboardInterrupt
+def interrupt():
+    raise KeyboardInterrupt
 
 
 def submitting(acc):
@@ -49,11 +51,8 @@ def test_an_interrupt_at_any_point_leaves_the_with_block(spec, prepare):
         try:
             with Caller(spec, ncu=1, depth=2) as acc:
                 step = prepare(acc)
-                sys.setprofile(Interrupter(nth))
-                try:
+                with faults.at_point(nth, interrupt):
                     step()
-                finally:
-                    sys.setprofile(None)
                 acc.cancel()
         except KeyboardInterrupt:
             assert faults.our_threads() <= before
@@ -62,25 +61,226 @@ def test_an_interrupt_at_any_point_leaves_the_with_block(spec, prepare):
     assert nth > 15
 
 
+# Each of these uses an accelerator in one way, and checks what it gets.
+
+
+def use_submit(acc):
+    futures = [acc.submit(identity, array) for array in (numbers(3), LARGE, LARGE)]
+    futures[-1].cancel()
+    futures[0].add_done_callback(identity)
+    futures[0].done()
+    assert futures[0].result()[2] == 2 and futures[1].result()[-1] == LARGE[-1]
+
+
+def use_wait(acc):
+    futures = [acc.submit(time.sleep, 0.0003) for _ in range(3)]
+    assert concurrent.futures.wait(futures[:1]).done
+    assert len(list(concurrent.futures.as_completed(futures))) == 3
+
+
+def use_map(acc):
+    results = acc.map(itertools.repeat(identity), map(numbers, itertools.count(1)))
+    assert [len(next(results)) for _ in range(3)] == [1, 2, 3]
+
+
+def use_states(acc):
+    table = acc.resident_buf(numbers(2))
+    assert len(acc.states()) == 2 and table[1] == 1
+    assert acc.stats().seconds >= 0
+
+
+def start_sending(acc):
+    src, dst = pools(acc, capacity=3)
+
+    def send(start):
+        acc.compute(copy, acc.user_buf(src, numbers(3, start)), acc.alloc_buf(dst, 3))
+
+    acc.send_each(range(3), send)
+    return dst
+
+
+def use_run(acc):
+    dst, got = start_sending(acc), []
+    acc.receive_all(lambda: got.append(acc.get_buf(dst)[0]))
+    acc.join()
+    assert got == [0, 1, 2]
+
+
+def use_receive_one(acc):
+    dst, got = start_sending(acc), []
+    while acc.receive_one_in_order(lambda: got.append(acc.get_buf(dst)[0])):
+        pass
+    acc.join()
+    assert got == [0, 1, 2]
+
+
+def use_chain(acc):
+    with Caller(acc.device, ncu=1) as second:
+        dst, jobs = start_sending(acc), []
+
+        def relay():
+            jobs.append(second.compute(identity, acc.transfer_buf(dst)))
+
+        second.send_while(lambda: acc.receive_one_in_order(relay))
+        second.receive_all()
+        second.join()
+    acc.join()
+    assert [job.result()[0] for job in jobs] == [0, 1, 2]
+
+
+USES = [use_submit, use_wait, use_map, use_states, use_run, use_receive_one, use_chain]
+
+
+def sample_of_points(device, seed):
+    """Every point on `cpu`. The other devices are slower, and share most of the code."""
+    chance = random.Random(seed)
+    return itertools.accumulate(
+        iter(lambda: 1 if device == "cpu" else chance.randint(1, 12), None), initial=0
+    )
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_interrupt_at_any_point_from_start_to_close_is_raised_and_ends_all(device, use):
+    before, memory = faults.our_threads(), faults.bytes_in_use([vpp.get_device(device)])
+
+    def program():
+        with Caller(device, ncu=2, depth=2) as acc:
+            use(acc)
+
+    program()
+    for nth in sample_of_points(device, use.__name__):
+        was_raised = False
+        try:
+            with faults.at_point(nth, interrupt) as reached:
+                program()
+        except KeyboardInterrupt:
+            was_raised = True
+        assert was_raised == bool(reached), reached
+        faults.wait_for_threads(before)
+        if not reached:
+            break
+    assert nth > 100
+    gc.collect()
+    assert faults.bytes_in_use([vpp.get_device(device)]) <= memory
+
+
+@pytest.mark.parametrize("use", [use for use in USES if use is not use_chain])
+def test_an_accelerator_works_on_after_an_interrupt_at_any_point(device, use):
+    with Caller(device, ncu=2, depth=2) as acc:
+        for nth in sample_of_points(device, use.__name__):
+            with contextlib.suppress(KeyboardInterrupt), faults.at_point(nth, interrupt) as reached:
+                use(acc)
+            acc.cancel()
+            with contextlib.suppress(KeyboardInterrupt):  # in a body, it is the run's failure too
+                acc.join(PATIENCE_S)
+            use(acc)
+            if not reached:
+                break
+    assert nth > 50
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_second_interrupt_during_the_clean_up_of_the_first_ends_all_too(use):
+    before, chance = faults.our_threads(), random.Random(0)
+
+    def twice():
+        countdown = itertools.count(-chance.randrange(30))
+
+        def again(frame, event, _):
+            if faults.is_signal_point(frame, event) and not next(countdown):
+                raise KeyboardInterrupt
+
+        sys.settrace(again)  # the profile function is gone once it has raised
+        raise KeyboardInterrupt
+
+    for nth in chance.choices(range(500), k=60):
+        made = []
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                with faults.at_point(nth, twice):
+                    made.append(Caller("cpu", ncu=2, depth=2))
+                    with made[0] as acc:
+                        use(acc)
+            finally:
+                sys.settrace(None)
+        # The second one may have kept `with` from closing, as it can for any object.
+        while made:
+            with contextlib.suppress(KeyError), contextlib.ExitStack() as stack:
+                stack.push(made.pop())
+                raise KeyError
+        acc = stack = None
+        faults.wait_for_threads(before)
+
+
 def test_submit_works_on_after_an_interrupt_at_any_point(device):
     with Caller(device, ncu=1, depth=1, memory_limit=24) as acc:
         step = submitting(acc)
         for nth in range(150):
-            sys.setprofile(Interrupter(nth))
-            try:
+            with contextlib.suppress(KeyboardInterrupt), faults.at_point(nth, interrupt):
                 step()
-            except KeyboardInterrupt:
-                pass
-            finally:
-                sys.setprofile(None)
             assert acc.submit(identity, np.full(3, nth)).result().tolist() == [nth] * 3
 
 
-def test_dropping_a_result_runs_no_python_that_could_swallow_an_interrupt(device):
+@pytest.mark.parametrize("use", [use_run, use_receive_one])
+def test_a_signal_handler_may_cancel_at_any_point(use):
+    with Caller("cpu", ncu=2, depth=2) as acc:
+        for nth in itertools.count():
+            with contextlib.suppress(AssertionError), faults.at_point(nth, acc.cancel) as reached:
+                use(acc)
+            if not reached:
+                break
+        use(acc)
+    assert nth > 100
+
+
+def test_a_signal_that_another_thread_takes_still_ends_a_wait():
+    gate = threading.Event()
+
+    def take_the_signal():
+        while not faults.threads_asleep_in("result"):
+            pass
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        return gate.wait(PATIENCE_S)
+
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with Caller() as acc:
+            with pytest.raises(KeyboardInterrupt):
+                (future := acc.submit(take_the_signal)).result()
+            gate.set()
+            assert future.result()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def python_run_by(action):
     functions = []
-    with Caller(device) as acc:
-        result = acc.submit(identity, np.zeros(100_000)).result()
-    sys.setprofile(lambda frame, event, _: event == "call" and functions.append(frame.f_code))
-    del result
+
+    def note(frame, event, _):
+        if faults.is_signal_point(frame, event) and frame.f_code.co_filename != __file__:
+            functions.append(frame.f_code)
+
+    sys.setprofile(note)
+    action()
     sys.setprofile(None)
-    assert not functions
+    return functions
+
+
+def test_dropping_a_result_runs_no_python_that_could_swallow_an_interrupt(device):
+    with Caller(device) as acc:
+        results = [acc.submit(identity, np.zeros(100_000)).result()]
+    assert not python_run_by(results.clear)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_nor_does_dropping_a_map_a_pool_or_an_accelerator(device, closed):
+    before = faults.our_threads()
+    acc = Caller(device)
+    run(acc, [0], lambda _, acc=acc: acc.compute(int))
+    held = [acc, *pools(acc, capacity=1), acc.map(itertools.repeat(int))]
+    next(held[-1])
+    if closed:
+        acc.close()
+    del acc
+    assert not python_run_by(held.clear)
+    faults.wait_for_threads(before)

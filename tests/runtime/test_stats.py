@@ -15,16 +15,18 @@ from tests.trace_kit import PIECE, Copier, copy_file
 from vppacc._runtime import meters
 from vppacc._runtime.advice import Layout
 from vppacc._runtime.meters import Meter, Recorder
+from vppacc._runtime.shared_core import SharedCore
 from vppacc._trace.records import Subject
 
 SUBJECT = Subject("subject", {})
+SHARED_CORE = SharedCore(on_gpu=False)
 SLOW_S = 0.03
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 10)), max_size=30), st.integers(0, 9))
 def test_busy_time_is_the_union_of_spans_in_any_order(monkeypatch, spans, batch):
     monkeypatch.setattr(meters, "_BATCH", batch)
-    meter = Meter("read", SUBJECT)
+    meter = Meter("read", SUBJECT, SHARED_CORE)
     for start, length in spans:
         meter.add(start, start + length, 0, 3)
     stats, effort = meter.snapshot(100, 1)
@@ -36,7 +38,7 @@ def test_busy_time_is_the_union_of_spans_in_any_order(monkeypatch, spans, batch)
 
 
 def test_no_span_is_lost_between_threads_and_few_are_kept():
-    meter = Meter("read", SUBJECT)
+    meter = Meter("read", SUBJECT, SHARED_CORE)
 
     def add():
         for start in range(0, 20_000, 2):
@@ -54,7 +56,7 @@ def test_no_span_is_lost_between_threads_and_few_are_kept():
 
 
 def test_the_table():
-    recorder = Recorder(SUBJECT, Layout(links=2, units=4, depth=12, cores=None))
+    recorder = Recorder(SUBJECT, Layout(links=2, units=4, depth=12, cores=None), SHARED_CORE)
     recorder.start, recorder.end, recorder.iterations = 1.0, 3.0, 10
     for _ in range(2):
         recorder.read.add(1.0, 2.9, 0, 950_000_000)
@@ -132,7 +134,7 @@ def test_a_sleeping_body_is_not_taken_for_one_that_computes():
 
 
 def test_processor_time_is_sampled_from_the_thread_that_reports():
-    meter = Meter("receive", SUBJECT)
+    meter = Meter("receive", SUBJECT, SHARED_CORE)
 
     def spin():
         for _ in range(3):

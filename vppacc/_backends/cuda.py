@@ -203,7 +203,6 @@ class _CudaStream(Stream):
 
     def _keep_current(self) -> None:
         self._backend.call_directly(self._keep_current_in_libraries)
-        super()._keep_current()
 
     def _keep_current_in_libraries(self) -> None:
         index = self._backend.index
@@ -211,6 +210,7 @@ class _CudaStream(Stream):
             runtime.setDevice(index)
         if not self._kept_current:
             self._stream.__enter__()  # so that a `with` block in a kernel returns to this stream
+            super()._keep_current()
             self._kept_current = True
         elif cupy.cuda.get_current_stream(index) is not self._stream:
             self._stream.use()

@@ -19,11 +19,12 @@ from vppacc._files.table import FileLike
 from vppacc._memory.arguments import ShapeLike, whole_number
 from vppacc._memory.device import Device
 from vppacc._memory.registry import DeviceSpec, get_devices
-from vppacc._runtime import bodies, chain, file_ranges, outputs, submit
+from vppacc._runtime import bodies, chain, file_ranges, mapping, outputs
 from vppacc._runtime.arrays import is_foreign_array, is_on_host, plain_array
 from vppacc._runtime.bodies import Body
 from vppacc._runtime.budget import abandonment
 from vppacc._runtime.buffer import Buffer
+from vppacc._runtime.call import Interest
 from vppacc._runtime.compute import compute
 from vppacc._runtime.context import enclosing_scopes, here
 from vppacc._runtime.engine import Engine, NoBody
@@ -40,7 +41,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PLACES = {"send": "send body", "sync": "sync callback", "receive": "receive body"}
-_ALWAYS = submit.Interest()
+_ALWAYS = Interest()
 
 
 class _NotInitialised:
@@ -260,7 +261,7 @@ class VPP_ACC:
         self.__supervisor.open_calls()
         self.__engine.follow_caller()
         submit_one = partial(self.__supervisor.submit, self.__program())
-        return submit.in_order(submit_one, zip(*iterables, strict=False), self.__engine.depth)
+        return mapping.in_order(submit_one, zip(*iterables, strict=False), self.__engine)
 
     # Anywhere
 
@@ -719,8 +720,8 @@ def _needing_an_instance(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-# A port from Vitis calls the methods on the class at first. The three that every iteration calls are
-# left unwrapped, for speed; a program reaches them only once it has an instance.
+# A port from Vitis calls the methods on the class at first. The three that every iteration calls
+# are left unwrapped, for speed. A program reaches them only once it has an instance.
 for _name, _member in list(vars(VPP_ACC).items()):
     _is_method = inspect.isfunction(_member) and not _name.startswith("_")
     if _is_method and _name not in ("setup", "alloc_buf", "compute", "get_buf"):

@@ -39,7 +39,7 @@ class _Account:
     __slots__ = ("resident", "returned", "taken")
 
     def __init__(self) -> None:
-        # There are three sums rather than one, so that the sender can add to its own without a lock.
+        # There are three sums, so that the sender can add to its own without the lock.
         self.taken = self.returned = self.resident = 0
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from vppacc._backends.interface import Event, Stream
@@ -20,6 +21,8 @@ from vppacc._runtime.states import COMPUTING
 from vppacc._runtime.storage import Resident, Storage
 from vppacc._runtime.unit import Job
 
+_DEVICE_SIDE = attrgetter("device")
+
 
 def compute(
     run: Run, iteration: Iteration, args: Sequence[Any], kwargs: dict[str, Any]
@@ -29,25 +32,24 @@ def compute(
     future = job.future = Future(run.engine)
     run.add_task(iteration)
     try:
-        # Most calls pass only whole buffers that are used again, and so have their device sides.
-        storages, arrays = [], []
+        # Most calls pass only whole buffers of their own iteration, which need no search.
+        storages = []
+        is_in_place = not (iteration.needs_download or iteration.needs_host_work)
         for arg in args:
-            if type(arg) is not Buffer or arg._rows is not None:
+            if type(arg) is not Buffer or arg._rows or arg._storage.claim is not iteration:
                 break
-            storage = arg._storage
-            if storage.claim is not iteration or storage.device is None:
-                break
-            storages.append(storage)
-            arrays.append(storage.device)
-        if kwargs or len(arrays) < len(args):
-            _bind_any(job, args, kwargs)
+            storages.append(arg._storage)
+            if arg._storage.device is None:
+                is_in_place = False
+        if kwargs or len(storages) < len(args):
+            _bind_nested(job, args, kwargs)
         else:
-            job.args, job.kwargs = arrays, kwargs
-            if iteration.needs_download or iteration.needs_host_work:
-                job.arrivals = inputs.send_to_device(run, iteration, storages)
-            else:  # on `cpu`, the data is where the kernel needs it
+            if is_in_place:  # on `cpu`, the data is already where the kernel needs it
                 for storage in storages:
                     storage.place()
+            else:
+                job.arrivals = inputs.send_to_device(run, iteration, storages)
+            job.args, job.kwargs = list(map(_DEVICE_SIDE, storages)), kwargs
     except BaseException:
         run.end_task(iteration)
         raise
@@ -56,7 +58,7 @@ def compute(
     return future
 
 
-def _bind_any(job: _RunJob, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def _bind_nested(job: _RunJob, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """All arguments are checked before any is placed, so that a refusal changes nothing."""
     iteration = job.iteration
     storages: list[Storage] = []

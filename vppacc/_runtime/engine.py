@@ -28,12 +28,14 @@ from vppacc._runtime.lane import Lane, Transfer
 from vppacc._runtime.meters import Recorder
 from vppacc._runtime.pools import BufferPool, Direction
 from vppacc._runtime.results import PinnedResults
+from vppacc._runtime.shared_core import SharedCore
 from vppacc._runtime.stats import Stats
 from vppacc._runtime.storage import Resident
 from vppacc._runtime.unit import ComputeUnit, Task
 from vppacc._trace.recording import follow_environment
 from vppacc._trace.records import Subject
 
+_SMALL = 64 << 10  # on `cpu`, NumPy allocates this much faster than our cache does
 _OTHER_STAGES = 4  # places for the iterations that are being sent, read, written and received
 
 
@@ -63,9 +65,13 @@ class Engine:
         follow_environment()
         self.name = type(owner).__name__
         self.lanes = [Lane(device) for device in devices]
+        self.on_gpu = any(lane.backend.queues_kernels for lane in self.lanes)
+        self.shared_core = SharedCore(self.on_gpu)
         self.only_lane = self.lanes[0] if len(self.lanes) == 1 else None
         # Pinned memory suits every device, so it is best for data whose device is not known yet.
         self.staging_lane = min(self.lanes, key=lambda lane: (lane.backend.xp is np, lane.unified))
+        self.largest_plain_copy = _SMALL if self.staging_lane.unified else -1
+        """Up to this size, a call's array is copied by NumPy, and the kernel gets that copy."""
         counts = [ncu or lane.backend.default_ncu for lane in self.lanes]
         self.depth = depth or 2 * sum(counts) + _OTHER_STAGES
         self.tasks: dict[Lane, SimpleQueue[Task | None]] = {}
@@ -76,7 +82,7 @@ class Engine:
 
         where = ", ".join(f"{device} ({device.model})" for device in devices)
         self.subject = Subject(f"{self.name} on {where}", streams)
-        cores = None if any(device.kind == "cuda" for device in devices) else devices[0].processors
+        cores = None if self.on_gpu else devices[0].processors
         self._layout = Layout(len(self.lanes), len(self.units), self.depth, cores)
         self.budget = Budget(self.lanes, self.depth, memory_limit, self.subject)
         self.recorder = self.new_recorder()
@@ -96,12 +102,12 @@ class Engine:
         pinned = PinnedResults(self.depth)
         stream_names[id(lane.upload)] = stream_names[id(lane.download)] = lane.device.name
         for number in range(count):
-            self.units.append(unit := ComputeUnit(lane, number, tasks, pinned))
+            self.units.append(unit := ComputeUnit(lane, number, tasks, pinned, self.shared_core))
             stream_names[id(unit.stream)] = f"{lane.device} unit {number}"
             stream_names[id(unit.download)] = lane.device.name
 
     def new_recorder(self) -> Recorder:
-        self.recorder = Recorder(self.subject, self._layout)
+        self.recorder = Recorder(self.subject, self._layout, self.shared_core)
         return self.recorder
 
     def stats(self) -> Stats:

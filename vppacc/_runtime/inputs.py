@@ -39,21 +39,27 @@ def send_to_device(
         if storage.device is None:
             storage.allocate_device_side(iteration)
     # Only now that no refusal can come do the buffers change.
-    inputs = []
-    for storage in storages:
-        if storage.phase is not PLACED:
-            storage.place()
-            if storage.pool._uploads and storage.arrival is None:
-                inputs.append(storage)
+    arrivals: list[Arrival] = []
+    filled, copies = [], []
     try:
-        _start(pipeline, iteration, inputs)
+        for storage in storages:
+            if storage.phase is not PLACED:
+                storage.place()
+                if storage.pool._uploads and storage.arrival is None:
+                    if storage.origin is FILES or storage.origin is MIRROR:
+                        storage.arrival = _start_load(pipeline, iteration, storage)
+                    if storage.arrival is None and storage.nbytes and not iteration.lane.unified:
+                        filled.append(storage)
+                        copies.append(storage.upload())
+            if storage.arrival is not None and storage.arrival not in arrivals:
+                arrivals.append(storage.arrival)
+        if copies:
+            arrivals.append(transfer := _upload(pipeline, iteration, copies))
+            for storage in filled:
+                storage.arrival = transfer
     except BaseException as error:
         pipeline.fail(iteration, error, "upload")  # even if the body catches it: data is missing
         raise
-    arrivals = []
-    for storage in storages:
-        if storage.arrival is not None and storage.arrival not in arrivals:
-            arrivals.append(storage.arrival)
     return arrivals
 
 
@@ -71,19 +77,10 @@ def settle_unused(pipeline: Pipeline, iteration: Iteration) -> None:
                 _Load(pipeline, iteration, storage, steps, upload=False)
 
 
-def _start(pipeline: Pipeline, iteration: Iteration, inputs: list[Storage]) -> None:
-    filled, copies = [], []
-    for storage in inputs:
-        is_empty = storage.origin is FILES or storage.origin is MIRROR
-        if is_empty and (steps := _fill(pipeline.recorder, storage)):
-            storage.arrival = _Load(pipeline, iteration, storage, steps, not iteration.lane.unified)
-        elif storage.nbytes and not iteration.lane.unified:
-            filled.append(storage)
-            copies.append(storage.upload())
-    if copies:
-        transfer = _upload(pipeline, iteration, copies)
-        for storage in filled:
-            storage.arrival = transfer
+def _start_load(pipeline: Pipeline, iteration: Iteration, storage: Storage) -> Arrival | None:
+    """`None` if the host side was small enough to fill at once."""
+    steps = _fill(pipeline.recorder, storage)
+    return _Load(pipeline, iteration, storage, steps, not iteration.lane.unified) if steps else None
 
 
 def _upload(pipeline: Pipeline, iteration: Iteration, copies: list[Copy]) -> Transfer:

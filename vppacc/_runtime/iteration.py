@@ -68,13 +68,15 @@ class Iteration(Claim):
                 buffers[pool]._storage.release()
 
     def _revive(self, pool: BufferPool, origin: Origin, shape: Shape) -> Buffer | None:
-        """The pool's spare, if that is of this kind. Otherwise its memory goes back to the cache."""
-        if (buffer := self.spares.pop(pool, None)) is not None:
-            storage = buffer._storage
-            if storage.shape == shape and storage.origin is origin:
-                storage.revive(self)
-                self.buffers[pool] = buffer
-                return buffer
+        """The pool's spare, if that is of this kind. Otherwise its memory is let go."""
+        buffer = self.spares.pop(pool, None)
+        if (
+            buffer is not None
+            and buffer._storage.origin is origin
+            and buffer._storage.revive(self, shape)
+        ):
+            self.buffers[pool] = buffer
+            return buffer
         return None
 
     def check_new(self, pool: BufferPool) -> None:

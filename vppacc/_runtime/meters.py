@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vppacc._runtime.advice import Effort, Layout, advise
+from vppacc._runtime.shared_core import SharedCore
 from vppacc._runtime.stats import StageStats, Stats
 from vppacc._trace.records import STAGES, Subject, listeners
 
@@ -23,7 +24,7 @@ _WORTH_A_CLOCK_S = 200e-6  # reading a thread's processor time is a system call
 _BATCH = 2048
 _ALWAYS_TIMED = 8  # the first spans of a stage on a device, so that a short run is exact
 _SHORT_SPAN_S = 500e-6  # timing a span on a GPU takes three calls, which is little beside this
-_SAMPLE_PERIOD_S = 5e-3
+_UNTIMED_PER_SAMPLE = 127
 _KEPT_STRETCHES = 64  # a span that is reported late can still fill the gaps between this many
 
 
@@ -41,7 +42,9 @@ class Meter:
     the sums are brought up to date a batch at a time.
     """
 
-    def __init__(self, stage: str, subject: Subject) -> None:
+    def __init__(self, stage: str, subject: Subject, shared_core: SharedCore) -> None:
+        self._shared_core = shared_core
+        self._brief_s = shared_core.brief_s
         self.stage = stage
         self._subject = subject
         self._clocked_from = _WORTH_A_CLOCK_S if stage in _USER_STAGES else math.inf
@@ -55,10 +58,11 @@ class Meter:
         """Likewise, of the latest stretches in which the stage was at work without a break."""
         self._clocked = self._computed = 0.0
         self._guesses: list[float] = []
+        """Seconds, bytes, seconds, bytes and so on, of the untimed spans that are not yet in."""
         self._timed = self._guessed = 0
-        self._sample: tuple[float, int] | None = None
-        """The seconds and bytes of the last span that was timed on a device, if that was short."""
-        self._next_sample_at = 0.0
+        self._sample_s, self._sample_bytes = 0.0, 0
+        """Of the last span that was timed on a device."""
+        self._untimed_left = 0
 
     def add(
         self, start: float, end: float, index: int, nbytes: int = 0, stream: object = None
@@ -68,8 +72,10 @@ class Meter:
         times += start, end
         if nbytes:
             self._sizes.append(nbytes)
-        if end - start > self._clocked_from:
-            self._read_clock(end - start)
+        if end - start > self._brief_s:
+            self._shared_core.note_long_work(end - start)
+            if end - start > self._clocked_from:
+                self._read_clock(end - start)
         if len(times) > _BATCH:
             self._add_up()
         if listeners:
@@ -79,28 +85,34 @@ class Meter:
         """The likely seconds of a span that is about to start on a device, or `None` to time it.
 
         Timing costs the host more than a short copy or kernel does. So while spans are short and no
-        trace is on, only one in each period is timed, and the others are taken to be like it.
+        trace is on, only one in so many is timed, and the others are taken to be like it.
         """
-        sample, now = self._sample, perf_counter()
-        if sample is None or nbytes > 2 * sample[1] or now > self._next_sample_at or listeners:
-            self._next_sample_at = now + _SAMPLE_PERIOD_S
+        sample_bytes = self._sample_bytes
+        if self._untimed_left <= 0 or nbytes > 2 * sample_bytes or listeners:
+            self._untimed_left = 0
             return None
-        return sample[0] * nbytes / sample[1] if nbytes else sample[0]
+        self._untimed_left -= 1
+        return self._sample_s * nbytes / sample_bytes if nbytes else self._sample_s
 
     def add_timed(self, start: float, end: float, index: int, nbytes: int, stream: object) -> None:
         """Count a span that was timed on a device."""
         self._timed += 1
+        self._sample_s, self._sample_bytes = end - start, nbytes
         is_typical = self._timed >= _ALWAYS_TIMED and end - start < _SHORT_SPAN_S
-        self._sample = (end - start, nbytes) if is_typical else None
+        self._untimed_left = _UNTIMED_PER_SAMPLE if is_typical else 0
         self.add(start, end, index, nbytes, stream)
 
     def add_guess(self, seconds: float, nbytes: int = 0) -> None:
         """Count a span that was not timed."""
-        self._guesses.append(seconds)
-        if nbytes:
-            self._sizes.append(nbytes)
-        if len(self._guesses) > _BATCH:
+        guesses = self._guesses
+        guesses += seconds, nbytes
+        if len(guesses) > _BATCH:
             self._add_up()
+
+    def note_host_time(self, seconds: float) -> None:
+        """The host saw an untimed span take at most this long. If that is long, time the next."""
+        if seconds > _SHORT_SPAN_S:
+            self._untimed_left = 0
 
     def add_bytes(self, nbytes: int) -> None:
         """Count bytes that came with no span of their own."""
@@ -133,7 +145,7 @@ class Meter:
     def _add_up(self) -> None:
         with self._lock:
             times, sizes, guesses = self._times.copy(), self._sizes.copy(), self._guesses.copy()
-            seconds = active = sum(guesses, 0.0)
+            seconds = active = sum(guesses[::2], 0.0)
             latest = self._stretches
             if times:
                 known = np.array(latest)
@@ -142,10 +154,11 @@ class Meter:
                 seconds += _length(spans)
                 active += _length(stretches) - _length(known)
                 latest = stretches[-2 * _KEPT_STRETCHES :].tolist()
-            timed, sized, guessed, nbytes = len(times), len(sizes), len(guesses), sum(sizes)
+            timed, sized, guessed = len(times), len(sizes), len(guesses)
+            nbytes = sum(sizes) + int(sum(guesses[1::2]))
             # There is no call from here on, so Ctrl-C cannot leave the sums half changed.
             del self._times[:timed], self._sizes[:sized], self._guesses[:guessed]
-            self._count += timed // 2 + guessed
+            self._count += (timed + guessed) // 2
             self._guessed += guessed
             self._bytes += nbytes
             self._seconds += seconds
@@ -166,9 +179,9 @@ def _union(times: Times) -> Times:
 class Recorder:
     """The counters of one run, or of the submitted calls between two runs."""
 
-    def __init__(self, subject: Subject, layout: Layout) -> None:
+    def __init__(self, subject: Subject, layout: Layout, shared_core: SharedCore) -> None:
         self._layout = layout
-        self._meters = [Meter(stage, subject) for stage in STAGES]
+        self._meters = [Meter(stage, subject, shared_core) for stage in STAGES]
         self.send, self.read, self.upload, self.kernel = self._meters[:4]
         self.sync, self.download, self.write, self.receive = self._meters[4:]
         self.iterations = self.system_allocations = self.peak_bytes = 0

@@ -39,7 +39,8 @@ def queue_download(
     iteration.needs_download = False
     automatic = iteration.callback is None
     copies = []
-    for storage in iteration.storages:
+    for buffer in iteration.buffers.values():
+        storage = buffer._storage
         if storage.pool._downloads and storage.phase is PLACED and storage.nbytes:
             if not automatic:
                 if storage.nbytes <= FETCHED_AHEAD:

@@ -130,6 +130,7 @@ class Pipeline(ABC):
         """Once no iteration is left, or will come: let go of memory, and let the threads end."""
         spare_keepers.discard(self.drop_spares)
         self.drop_spares()
+        self.engine.shared_core.is_on = False
         self.readers.stop()
         self.writers.stop()
 
@@ -165,7 +166,8 @@ class Pipeline(ABC):
                     self.live.add(iteration)
                     return iteration
                 self.budget.sleepers.add(self._senders_bell)
-            self._senders_bell.get()
+            engine.shared_core.lead(index)
+            engine.shared_core.sleep(self._senders_bell.get)
 
     def _least_busy_lane(self) -> Lane:
         return self.engine.least_busy(it.lane for it in self.live if it.state <= COMPUTING)

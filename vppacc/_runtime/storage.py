@@ -149,9 +149,7 @@ class Storage:
         if budget.limit is not None:
             budget.wait_for_room(claim, self.nbytes)
         if staged:
-            self.staging, self.staging_address = budget.allocate(
-                claim, self.pool, self.shape, self.nbytes, True
-            )
+            self._allocate_staging(claim)
         claim.charge(self.nbytes)
         self.phase = SIZED
 
@@ -183,6 +181,8 @@ class Storage:
     def _allocate_staging(self, claim: Claim) -> None:
         found = claim.budget.allocate(claim, self.pool, self.shape, self.nbytes, True)
         self.staging, self.staging_address = found
+        if claim.lane.unified:
+            self.device, self.device_address = found
 
     def allocate_device_side(self, claim: Claim) -> None:
         """A refusal leaves it as usable as it was."""
@@ -227,6 +227,8 @@ class Storage:
 
     def staged_bytes(self, start: int, nbytes: int) -> HostArray:
         """A range of `staging`, which can be written even once an input is read-only."""
+        if self.device is not None and self.owner().lane.unified:  # perhaps a borrowed DeviceBuffer
+            return host_view(self.device_address + start, (nbytes,), BYTE, self.device)
         owner = self.stage()
         return host_view(self.staging_address + start, (nbytes,), BYTE, owner)
 
@@ -281,8 +283,6 @@ class Storage:
         """Move to new host memory, so that further jobs and the caller leave each other alone."""
         self._allocate_staging(heir)
         self.stage()[...] = kept
-        if heir.lane.unified:
-            self.device, self.device_address = self.staging, self.staging_address
         if self.host_is_current:
             set_writable(self.staging, False)
         self.borrowed = None
@@ -295,31 +295,42 @@ class Storage:
         self.ties = ()
 
     def become_spare(self) -> bool:
-        """Keep its own memory for a later iteration, unless someone still has an array over that."""
-        self.claim = None
-        staging, device = self.staging, self.device
-        if self.origin is POOL and staging is device:
-            # It has two fields and two variables here, and the argument is the fifth reference.
-            return getrefcount(self.device) == 5
-        if self.origin is ARRAY:
-            if staging is None or staging is device:
-                return False  # all of its memory is the caller's
-            self.staging = staging = None
-        elif self.origin not in (POOL, MIRROR):
-            return False
-        self.borrowed = self.arrival = self.fetched = None
-        host_is_free = staging is None or getrefcount(self.staging) == 3
-        return host_is_free and getrefcount(self.device) == 3
+        """Keep its own memory for a later iteration, unless an array over that is still held.
 
-    def revive(self, claim: Claim) -> None:
-        """Take a spare into use again, as a new buffer of the same shape."""
-        self.claim = claim
-        self.phase = SIZED
+        Each count of references includes this object's fields, and the argument.
+        """
+        self.claim = self.arrival = None
+        if self.device is None:
+            return False
+        if self.origin is not POOL:
+            if (
+                self.origin is ARRAY
+                and self.staging is not None
+                and self.staging is not self.device
+            ):
+                self.staging = None  # it is a view of the caller's array
+            elif self.origin is not MIRROR:
+                return False
+            self.borrowed = None
+        if self.staging is self.device:
+            return getrefcount(self.device) == 3
+        self.fetched = None
+        host_is_free = self.staging is None or getrefcount(self.staging) == 2
+        return host_is_free and getrefcount(self.device) == 2
+
+    def revive(self, claim: Claim, shape: Shape) -> bool:
+        """Take a spare into use as a new buffer, if it fits. Users can reshape arrays."""
+        staging, device, dtype = self.staging, self.device, self.pool._dtype
+        if device.shape != shape or device.dtype != dtype or self.shape != shape:
+            return False
+        if staging is not None:
+            if staging is not device and (staging.shape != shape or staging.dtype != dtype):
+                return False
+            set_writable(staging, True)
+        self.claim, self.phase = claim, SIZED
+        self.host_is_current = self._handed_out = False
         claim.charge(self.nbytes)
-        if self.host_is_current:
-            self.host_is_current = False
-            if self.staging is not None:
-                set_writable(self.staging, True)
+        return True
 
 
 class Resident(Storage):

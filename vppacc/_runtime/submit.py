@@ -1,4 +1,4 @@
-"""`submit` and `map`. Each call is an iteration with one job, which fails alone.
+"""`submit`. Each call is an iteration with one job, which fails alone.
 
 The caller copies the arguments and puts the call in a queue. From there a sender's thread takes it,
 waits for a place and for memory as a send body would, and sends it the same way.
@@ -10,162 +10,28 @@ import os
 import threading
 import warnings
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from vppacc._backends.host import HostArray, host_view, ordinary_array, set_writable
-from vppacc._backends.interface import DeviceArray
-from vppacc._errors import DeviceError, OutOfMemory, UsageError
+from vppacc._backends.host import HostArray, host_view, ordinary_array
+from vppacc._errors import DeviceError, OutOfMemory
 from vppacc._exiting import at_exit
 from vppacc._memory.arguments import plain_dtype
-from vppacc._runtime import inputs
-from vppacc._runtime.arrays import (
-    CONTAINERS,
-    SCALARS,
-    is_foreign_array,
-    is_on_host,
-    map_leaves,
-    plain_array,
-    snapshot,
-)
-from vppacc._runtime.buffer import Buffer
+from vppacc._runtime.call import NOT_RUN, Call, Interest
 from vppacc._runtime.engine import Engine
 from vppacc._runtime.future import Future
 from vppacc._runtime.interrupts import Sleepers
 from vppacc._runtime.iteration import Iteration
-from vppacc._runtime.lane import ForeignWrite, Lane
 from vppacc._runtime.pipeline import Pipeline
 from vppacc._runtime.pools import BufferPool, Direction
-from vppacc._runtime.storage import Resident
 from vppacc._runtime.threads import Copier
-from vppacc._runtime.unit import Job, Program
+from vppacc._runtime.unit import Program
 
-_SMALL = 64 << 10  # on `cpu`, NumPy copies an array of up to this size faster than our cache can
 _MOST_ROUNDING = 64  # an argument does not take a block that is more times its size than this
-_SLOW_SOURCE_S = 1e-3
-_NOT_RUN = object()
-
-
-class Interest:
-    """Whether anyone still wants the results of a `map`."""
-
-    lost = False
-
-
-class _Argument:
-    """A host array among a call's arguments, which has to reach the device."""
-
-    __slots__ = ("address", "array", "buffer", "pool")
-
-    pool: BufferPool
-    address: int | None
-    """Where its copy lies, if the device can use that as it is."""
-    buffer: Buffer
-
-    def __init__(self, array: HostArray) -> None:
-        self.array = array
-
-
-class Call(Job):
-    """One call, from its caller's hands to its end."""
-
-    index: int
-    lane: Lane | None = None
-    """The lane that a device array among the arguments ties it to."""
-    arrays: Sequence[_Argument] = ()
-    is_bound = True
-    """Whether the arguments are already what the kernel takes, on whichever device."""
-    error: BaseException | None = None
-
-    def __init__(
-        self,
-        calls: Calls,
-        program: Program,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        interest: Interest,
-    ) -> None:
-        self._calls = calls
-        self.program = program
-        self.interest = interest
-        self.future: Future[Any] = Future(calls.engine, True)
-        self.nbytes = 0
-        """The bytes of its host arrays."""
-        self.result: Any = _NOT_RUN
-        self.args = list(map(self._capture, args))
-        self.kwargs = map_leaves(self._capture, kwargs) if kwargs else kwargs
-
-    def _capture(self, arg: Any) -> Any:
-        if type(arg) is np.ndarray:
-            self.nbytes += (nbytes := arg.nbytes)
-            dtype = arg.dtype
-            is_plain = dtype.isnative and not dtype.hasobject
-            if is_plain and nbytes <= self._calls.largest_copied_by_numpy:
-                copy = arg.copy()
-                set_writable(copy, False)
-                return copy
-            self.is_bound = False
-            self.arrays = [*self.arrays, argument := _Argument(arg)]
-            return argument
-        if type(arg) in SCALARS:
-            return arg
-        if isinstance(arg, np.ndarray):
-            return self._capture(plain_array(arg))
-        if isinstance(arg, CONTAINERS):
-            return map_leaves(self._capture, arg)
-        if type(arg) is Buffer:
-            if not isinstance(arg._storage, Resident):
-                raise UsageError("submit takes NumPy arrays and resident buffers, not this Buffer.")
-            self.is_bound = False
-            return arg
-        if is_foreign_array(arg):
-            return self._capture(np.from_dlpack(arg)) if is_on_host(arg) else self._borrow(arg)
-        return snapshot(arg)
-
-    def _borrow(self, array: Any) -> DeviceArray:
-        lane, ours, written = self._calls.engine.borrow(array)
-        if self.lane not in (None, lane):
-            raise UsageError("The arguments are on different devices. Put them on one.")
-        self.lane = lane
-        self.arrivals = [*self.arrivals, ForeignWrite(written)]
-        if isinstance(ours, np.ndarray):
-            set_writable(ours, False)
-        return ours
-
-    def bind(self) -> None:
-        """On the sender's thread: make buffers of the arrays, and send them to the device."""
-        iteration, storages = self.iteration, []
-        for argument in self.arrays:
-            buffer = iteration.borrow_from_host(argument.pool, argument.array, argument.address)
-            argument.buffer = buffer
-            del argument.array
-            storages.append(buffer._storage)
-        self.arrivals = [*self.arrivals, *inputs.send_to_device(self._calls, iteration, storages)]
-        self.args, self.kwargs = map_leaves(self._device_side, (self.args, self.kwargs))
-
-    def _device_side(self, leaf: Any) -> Any:
-        if type(leaf) is _Argument:
-            leaf = leaf.buffer
-        return leaf._on(self.iteration.lane.device) if type(leaf) is Buffer else leaf
-
-    def begin(self) -> bool:
-        if not (self.iteration.doomed or self.interest.lost) and self.future._begin():
-            return True
-        self.end(_NOT_RUN, None)
-        return False
-
-    def end(self, result: Any, error: BaseException | None) -> None:
-        if error is not None:
-            self._calls.fail(self.iteration, error, "kernel")
-        self.result = result
-        self.args = self.arrivals = self.arrays = ()
-        del self.kwargs
-        self._calls.end_task(self.iteration)
 
 
 class Calls(Pipeline):
@@ -174,11 +40,8 @@ class Calls(Pipeline):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self.accepting = True
-        is_unified = all(lane.unified for lane in engine.lanes)
-        self.largest_copied_by_numpy = _SMALL if is_unified else -1
         self.followed = threading.local()
         """Marks the threads whose earlier GPU work the units already follow."""
-        self._on_gpu = any(lane.backend.queues_kernels for lane in engine.lanes)
         self._being_copied: dict[Call, None] = {}
         self._unended: dict[Call, Future[Any]] = {}
         self._idle_sleepers = Sleepers()
@@ -197,7 +60,7 @@ class Calls(Pipeline):
         """`None` if these calls have been closed meanwhile."""
         begin = perf_counter()
         try:
-            if self._on_gpu and not vars(self.followed):
+            if self.engine.on_gpu and not vars(self.followed):
                 self.engine.follow_caller()
                 self.followed.already = True
             call = Call(self, program, args, kwargs, interest)
@@ -240,7 +103,7 @@ class Calls(Pipeline):
                 copy, argument.address = self._staging_for(pool, source)
             else:
                 copy, address = ordinary_array(source.shape, pool._dtype)
-                argument.address = address if self.largest_copied_by_numpy >= 0 else None
+                argument.address = address if engine.staging_lane.unified else None
             if (shares := Copier.shares_of(source.nbytes)) > 1:
                 if len(self._copier.threads) < shares - 1:
                     engine.shield.call(self._start_copiers, shares - 1)
@@ -295,7 +158,8 @@ class Calls(Pipeline):
     # On the runtime's threads
 
     def _send_all(self) -> None:
-        while call := self._inbox.get():
+        inbox, sleep = self._inbox, self.engine.shared_core.sleep
+        while call := sleep(inbox.get) if inbox.empty() else inbox.get():
             self._send(call)
             del call  # it refers to the accelerator, which must be free to go while this waits
 
@@ -339,7 +203,7 @@ class Calls(Pipeline):
     def _finish(self, call: Call) -> None:
         """End the future. Its place is free by now, so that the caller's next call finds it so."""
         future = call.future
-        if call.error is None and call.result is not _NOT_RUN:
+        if call.error is None and call.result is not NOT_RUN:
             future._end(call.result)
         elif call.error is not None and future._begin():
             future._end(None, call.error)
@@ -388,41 +252,3 @@ def _warn_at_exit() -> None:
                 RuntimeWarning,
                 stacklevel=1,
             )
-
-
-def in_order(
-    submit: Callable[[Sequence[Any], dict[str, Any], Interest], Future[Any]],
-    items: Iterator[Sequence[Any]],
-    depth: int,
-) -> Iterator[Any]:
-    """The results of a call for each of `items`, with at most `depth` outstanding.
-
-    It takes new items before it gives a result, so that the device works while the consumer does.
-    But if the source is the slower of the two, a result that is ready goes first.
-    """
-    futures: deque[Future[Any]] = deque()
-    interest = Interest()
-    source_s = consumer_s = 0.0
-    try:
-        while True:
-            try:
-                while len(futures) < depth:
-                    if consumer_s < source_s > _SLOW_SOURCE_S and futures and futures[0].done():
-                        break
-                    asked_at = perf_counter()
-                    args = next(items)
-                    source_s = perf_counter() - asked_at
-                    futures.append(submit(args, {}, interest))
-            except Exception as error:
-                while futures:  # as with the built-in map, earlier items still give their results
-                    yield futures.popleft().result()
-                if isinstance(error, StopIteration):
-                    return
-                raise
-            ready = [futures.popleft().result()]
-            given_at = perf_counter()
-            yield ready.pop()  # from a list, so that no variable here keeps the result alive
-            consumer_s = perf_counter() - given_at
-    finally:
-        # This may run in a finaliser. It makes no call, after which a Ctrl-C would be swallowed.
-        interest.lost = True

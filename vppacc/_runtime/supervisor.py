@@ -9,11 +9,12 @@ from typing import Any
 
 from vppacc._errors import UsageError, add_note
 from vppacc._runtime import joining
+from vppacc._runtime.call import Interest
 from vppacc._runtime.engine import Engine
 from vppacc._runtime.future import Future
 from vppacc._runtime.pipeline import Scope
 from vppacc._runtime.run import Run
-from vppacc._runtime.submit import Calls, Interest
+from vppacc._runtime.submit import Calls
 from vppacc._runtime.unit import ComputeUnit, Program
 
 _pid = os.getpid()  # asking at each submit would be a system call

@@ -14,6 +14,7 @@ from vppacc._runtime.context import here
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Arrival, Lane, Transfer
 from vppacc._runtime.results import PinnedResults, Results, is_new_array
+from vppacc._runtime.shared_core import SharedCore
 from vppacc._trace.ranges import ranged
 
 _BRIEF_DOWNLOAD = 256 << 10  # it ends sooner than a second thread could wait for it
@@ -84,7 +85,12 @@ class ComputeUnit:
     """A device's units take jobs from one queue, so a slow job holds up only its own unit."""
 
     def __init__(
-        self, lane: Lane, number: int, tasks: SimpleQueue[Task | None], pinned: PinnedResults
+        self,
+        lane: Lane,
+        number: int,
+        tasks: SimpleQueue[Task | None],
+        pinned: PinnedResults,
+        shared_core: SharedCore,
     ) -> None:
         self.name = f"{lane.device}-unit-{number}"
         self.lane = lane
@@ -93,12 +99,14 @@ class ComputeUnit:
         self.download = lane.backend.create_stream()
         """Waits for this unit's kernels, and so must not be shared with another."""
         self._pinned = pinned
+        self._shared_core = shared_core
 
     def serve(self) -> None:
         here.unit = self
         if self.lane.unified:
             self.stream._keep_current()
-        while task := self.tasks.get():
+        tasks, sleep = self.tasks, self._shared_core.sleep
+        while task := sleep(tasks.get) if tasks.empty() else tasks.get():
             task.run_on(self)
             del task  # it refers to the accelerator, which must be free to go while this waits
 
@@ -150,7 +158,10 @@ class ComputeUnit:
             guess = meter.guess()
             start = stream.record() if guess is None else None
             with self._cache_giving_way():
+                called_at = perf_counter()
                 result = job.program.accelerator.kernel(*job.args, **job.kwargs)
+                if (seconds := perf_counter() - called_at) > self._shared_core.brief_s:
+                    self._shared_core.note_long_work(seconds)
                 end = stream.record() if start else stream._record_untimed()
                 if result is not None:
                     results = Results(self.lane, stream, recorder, index, result)
@@ -170,4 +181,5 @@ class ComputeUnit:
             meter.add_timed(start.time(), end.time(), index, 0, stream)
         else:
             meter.add_guess(guess or 0.0)
+            meter.note_host_time(perf_counter() - called_at)
         return results.collect(self._pinned) if results else None

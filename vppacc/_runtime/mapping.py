@@ -1,0 +1,60 @@
+"""`map`: a window of submitted calls, whose results come in order."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+from vppacc._runtime.call import Interest
+from vppacc._runtime.engine import Engine
+from vppacc._runtime.future import Future
+
+_SLOW_SOURCE_S = 1e-3  # a result may be kept waiting for a source that is quicker than this
+
+
+def in_order(
+    submit: Callable[[Sequence[Any], dict[str, Any], Interest], Future[Any]],
+    items: Iterator[Sequence[Any]],
+    engine: Engine,
+) -> Iterator[Any]:
+    """The results of a call for each of `items`, with at most `depth` outstanding.
+
+    It takes new items before it gives a result, so that the device works while the consumer does.
+    But if the source is the slower of the two, a result that is ready goes first.
+    """
+    depth, shared_core = engine.depth, engine.shared_core
+    futures: deque[Future[Any]] = deque()
+    interest = Interest()
+    source_s = consumer_s = 0.0
+    try:
+        for given in itertools.count():
+            try:
+                while len(futures) < depth:
+                    if _SLOW_SOURCE_S < source_s > consumer_s and futures and futures[0].done():
+                        break
+                    asked_at = perf_counter()
+                    args = next(items)
+                    source_s = perf_counter() - asked_at
+                    futures.append(submit(args, {}, interest))
+            except Exception as error:
+                while futures:  # as with the built-in map, earlier items still give their results
+                    yield futures.popleft().result()
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            if source_s + consumer_s > shared_core.brief_s:
+                shared_core.note_long_work(source_s + consumer_s)
+            if not futures[0].done():
+                shared_core.lead(given)
+                shared_core.sleep_as_guest(futures[0].exception)
+            ready = [futures.popleft().result()]
+            given_at = perf_counter()
+            yield ready.pop()  # from a list, so that no variable here keeps the result alive
+            consumer_s = perf_counter() - given_at
+    finally:
+        # This may run in a finaliser. It makes no call, after which a Ctrl-C would be swallowed.
+        interest.lost = True
+        shared_core.is_on = False
