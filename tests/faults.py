@@ -77,9 +77,11 @@ def threads_asleep_in(function):
 def wait_for_threads(before):
     """Fail unless all of our threads that have started since `before` end."""
     deadline = time.monotonic() + 30
-    while left := our_threads() - before:
-        left.pop().join(0.02)
-        if our_threads() - before:
+    for turn in itertools.count(1):
+        if not our_threads() - before:
+            return
+        time.sleep(0.0005)
+        if turn % 20 == 0:
             gc.collect()  # it may wait for an accelerator in a cycle to be dropped
         assert time.monotonic() < deadline, f"still running: {our_threads() - before}"
 

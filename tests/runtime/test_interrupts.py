@@ -115,7 +115,7 @@ def use_receive_one(acc):
 
 
 def use_chain(acc):
-    with Caller(acc.device, ncu=1) as second:
+    with type(acc)(acc.device, ncu=1) as second:
         dst, jobs = start_sending(acc), []
 
         def relay():
@@ -182,6 +182,12 @@ def test_an_accelerator_works_on_after_an_interrupt_at_any_point(device, use):
 @pytest.mark.parametrize("use", USES)
 def test_a_second_interrupt_during_the_clean_up_of_the_first_ends_all_too(use):
     before, chance = faults.our_threads(), random.Random(0)
+    made = []
+
+    class Listed(Caller):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            made.append(self)
 
     def twice():
         countdown = itertools.count(-chance.randrange(30))
@@ -194,13 +200,10 @@ def test_a_second_interrupt_during_the_clean_up_of_the_first_ends_all_too(use):
         raise KeyboardInterrupt
 
     for nth in chance.choices(range(500), k=60):
-        made = []
         with contextlib.suppress(KeyboardInterrupt):
             try:
-                with faults.at_point(nth, twice):
-                    made.append(Caller("cpu", ncu=2, depth=2))
-                    with made[0] as acc:
-                        use(acc)
+                with faults.at_point(nth, twice), Listed("cpu", ncu=2, depth=2) as acc:
+                    use(acc)
             finally:
                 sys.settrace(None)
         # The second one may have kept `with` from closing, as it can for any object.

@@ -317,9 +317,10 @@ class VPP_ACC:
 
         Running kernels finish. Without a run, it does nothing.
         """
-        own = (scope.pipeline for scope in self.__own_scopes())
         # A body that was abandoned must end its own run, and not a later one.
-        if isinstance(run := next(own, self.__supervisor.run), Run):
+        scopes = self.__own_scopes()
+        run = scopes[0].pipeline if scopes else self.__supervisor.run_once_settled()
+        if isinstance(run, Run):
             self.__engine.shield.call(run.cancel)
 
     # Outside the bodies

@@ -23,7 +23,7 @@ from vppacc._runtime.arrays import is_on_host, plain_array
 from vppacc._runtime.budget import Budget, Claim
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.context import here
-from vppacc._runtime.interrupts import Shield
+from vppacc._runtime.interrupts import Shield, start_thread
 from vppacc._runtime.lane import Lane, Transfer
 from vppacc._runtime.meters import Recorder
 from vppacc._runtime.pools import BufferPool, Direction
@@ -119,15 +119,13 @@ class Engine:
     def start_thread(
         self, name: str, target: Callable[[], object], lane: Lane | None = None
     ) -> threading.Thread:
-        """A thread for the user's bodies. It is a daemon, since a body may block for ever."""
+        """A thread for the user's bodies. Its device is the lane's, or else the first."""
 
         def main() -> None:
             (lane or self.lanes[0]).activate()
             target()
 
-        thread = threading.Thread(target=main, name=f"vppacc-{name}", daemon=True)
-        thread.start()
-        return thread
+        return start_thread(name, main)
 
     def start_worker(
         self, name: str, target: Callable[[], object], lane: Lane | None = None

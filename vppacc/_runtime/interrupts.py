@@ -22,6 +22,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
+from sys import getrefcount
 from time import perf_counter
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -120,7 +121,6 @@ class Shield:
         self._requests: SimpleQueue[object] = SimpleQueue()
         self._owner = weakref.ref(owner, self._requests.put)
         self._pid: int | None = os.getpid()
-        self._thread: threading.Thread | None = None
         launch = Request(partial(self._start_thread, works_for, on_drop), self)
         launch.hand_over = partial(_thread.start_new_thread, launch.run, ())  # type: ignore[assignment]
         launch.hand_over()
@@ -150,16 +150,10 @@ class Shield:
         self._requests.put(None)
 
     def join(self) -> None:
-        if thread := self._thread:
-            thread.join()
-            self._thread = None
+        self._thread.join()
 
     def _start_thread(self, works_for: object, on_drop: Callable[[], None]) -> None:
-        serve = partial(self._serve, works_for, on_drop)
-        thread = threading.Thread(target=serve, name="vppacc-requests", daemon=True)
-        thread.start()
-        self._thread = thread
-        _keep_until_next_start(thread)
+        self._thread = start_thread("requests", partial(self._serve, works_for, on_drop))
 
     def _serve(self, works_for: object, on_drop: Callable[[], None]) -> None:
         here.works_for = works_for
@@ -175,10 +169,16 @@ class Shield:
                     request.run()
 
 
-_threads: set[threading.Thread] = set()
+_threads: dict[int, threading.Thread] = {}
+"""Dropping a `Thread` runs a finaliser in Python, so the main thread must not be the one to."""
 
 
-def _keep_until_next_start(thread: threading.Thread) -> None:
-    """Dropping a `Thread` runs a finaliser in Python, so the main thread must not be the one to."""
-    _threads.difference_update([old for old in _threads.copy() if not old.is_alive()])
-    _threads.add(thread)
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    """Not for the main thread. The new one is a daemon, since the user's code may never return."""
+    thread = threading.Thread(target=target, name=f"vppacc-{name}", daemon=True)
+    thread.start()
+    for key in list(_threads):
+        if getrefcount(_threads.get(key)) == 2:  # the dict's reference, and the argument
+            _threads.pop(key, None)
+    _threads[id(thread)] = thread
+    return thread

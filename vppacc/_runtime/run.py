@@ -214,13 +214,10 @@ class Run(Pipeline):
 
     def clear_up(self) -> None:
         """Once it has ended and has been joined."""
-        groups = self._threads, self.readers.threads, self.writers.threads
-        for thread in [thread for group in groups for thread in group]:
+        for thread in (*self._threads, *self.readers.threads, *self.writers.threads):
             if thread not in self._abandoned:
                 thread.join()
         with self.lock:
-            for group in groups:
-                group.clear()
             self.joined = True
             self.verdict = Verdict()
             self.producers.clear()

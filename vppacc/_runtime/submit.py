@@ -234,8 +234,6 @@ class Calls(Pipeline):
             self.wind_up()
             for thread in (sender, *self._copier.threads, *self.readers.threads):
                 thread.join()
-            self._copier.threads.clear()
-            self.readers.threads.clear()
 
 
 _all_calls: set[weakref.ref[Calls]] = set()

@@ -62,6 +62,10 @@ class Supervisor:
         run = self.last_run
         return run if run and not run.joined and self._pid == _pid else None
 
+    def run_once_settled(self) -> Run | None:
+        """`run`, after any request to start one, which Ctrl-C may have left on its way."""
+        return self.engine.shield.call(lambda: self.run)
+
     def start(self, program: Program, stage: str, loop: Callable[[Run, Scope], None]) -> None:
         """Give a body to the run that is being put together, or to a new one."""
         self.check_open()
@@ -87,7 +91,7 @@ class Supervisor:
         return True
 
     def join(self, timeout: float | None = None) -> None:
-        if (run := self.run) and (error := joining.join(run, timeout)) is not None:
+        if (run := self.run_once_settled()) and (error := joining.join(run, timeout)) is not None:
             try:
                 raise error
             finally:
@@ -126,7 +130,7 @@ class Supervisor:
     def settled_states(self, program: Program) -> list[Any]:
         """Every unit's state, once no job is left. A unit that never had a job is set up now."""
         self.check_open()
-        if self.run:
+        if self.run_once_settled():
             raise UsageError("The units' states are changing. Join the run first.")
         self._wait_for_calls()
         units = self.engine.units
