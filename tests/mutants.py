@@ -28,7 +28,7 @@ WAITS = {
     "wait_event",
     "wait_for_transfers",
 }
-THREAD_SIGNALS = {"_closing", "_freed", "bell", "ended"}
+THREAD_SIGNALS = {"_barrier", "_closing"}
 TESTS = ["tests/*/test_waits.py", "tests/cli/test_bench.py", "tests/memory", "tests/arrow"]
 TESTS_FAILED = 1
 TEST_LIMIT_S = 60

@@ -1,5 +1,6 @@
 """The class: its arguments, its kernel's surroundings, its units' states, and closing."""
 
+import pydoc
 import threading
 import time
 
@@ -235,3 +236,75 @@ def test_a_closed_accelerator_says_so(use):
     acc.close()
     with pytest.raises(vpp.UsageError, match="closed"):
         use(acc)
+
+
+def test_states_and_our_streams_leave_the_callers_current_stream_alone(gpu):
+    cupy = pytest.importorskip("cupy")
+    theirs = cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        with Accumulator("cuda") as acc:
+            assert len(acc.states()) == 2
+            assert cupy.cuda.get_current_stream() is theirs
+            with acc.device.create_stream():
+                pass
+            assert cupy.cuda.get_current_stream() is theirs
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+def test_a_kernel_that_changes_the_current_stream_or_device_misleads_no_later_job(gpu):
+    cuda = pytest.importorskip("cupy").cuda
+
+    def look_and_meddle():
+        with cuda.Stream():
+            pass
+        found = cuda.Device().id, cuda.get_current_stream().ptr == acc.stream.ptr
+        cuda.Stream(non_blocking=True).use()
+        cuda.Device(1).use()
+        return found
+
+    with Caller("cuda:0", ncu=1) as acc:
+        assert list(acc.map([look_and_meddle] * 3)) == [(0, True)] * 3
+
+
+def test_setup_runs_on_its_units_own_thread_even_for_states(device):
+    class Placed(vpp.VPP_ACC):
+        def setup(self):
+            return threading.current_thread()
+
+        def kernel(self):
+            return self.state is threading.current_thread()
+
+    with Placed(device, ncu=3) as acc:
+        assert len(set(acc.states())) == 3
+        assert acc.submit().result()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: Caller.create_bufpool(vpp.input),
+        lambda: Caller.create_bufpool(vpp.input, vpp.p2p),
+        lambda: Caller.send_while(nothing),
+        lambda: Caller.compute(1, 2),
+        Caller.join,
+    ],
+)
+def test_a_call_on_the_class_as_in_vitis_is_told_to_use_an_instance(call):
+    with pytest.raises(TypeError, match="Call it on an instance"):
+        call()
+
+
+def test_help_shows_kernel_which_a_later_base_class_may_still_supply():
+    class Mixin:
+        def kernel(self):
+            return "mixed in"
+
+    class Mixed(vpp.VPP_ACC, Mixin):
+        pass
+
+    text = pydoc.render_doc(vpp.VPP_ACC, renderer=pydoc.plaintext)
+    assert "kernel(self, *args" in text and "Every subclass defines it" in text
+    assert "alloc_buf(self, pool" in text and "join(self, timeout" in text
+    with Mixed() as acc:
+        assert acc.submit().result() == "mixed in"

@@ -68,6 +68,16 @@ def test_a_program_that_does_not_close_exits_quietly():
     assert run("assert list(Apply().map([int] * 3)) == [0] * 3").stderr == ""
 
 
+def test_nor_does_one_that_has_received_a_whole_run_without_joining_it():
+    done = run("""
+        acc = Apply()
+        acc.send_each(range(3), lambda _: acc.compute())
+        while acc.receive_one_in_order(int):
+            pass
+    """)
+    assert done.stderr == ""
+
+
 WAITS = {
     "join, with the sender waiting for a place": """
         acc.send_each(itertools.count(), lambda _: acc.compute())

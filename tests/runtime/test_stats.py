@@ -154,3 +154,26 @@ def test_a_gpus_stages_are_timed_by_its_events(gpu):
         pool = acc.create_bufpool(vpp.bidirectional)
         run(acc, range(5), lambda _: acc.compute(nothing, acc.alloc_buf(pool, PIECE)))
     assert log.counts["eventElapsedTime"] >= 5 * len(["upload", "kernel", "download"])
+
+
+def test_short_spans_on_a_device_are_sampled_and_the_rest_are_taken_to_be_like_them():
+    meter, timed = Meter("upload", SUBJECT, SHARED_CORE), 0
+    for index in range(1000):
+        if (guess := meter.guess(100)) is None:
+            meter.add_timed(index * 1e-4, index * 1e-4 + 1e-5, index, 100, None)
+            timed += 1
+        else:
+            meter.add_guess(guess, 100)
+    stats, effort = meter.snapshot(0.1, 1)
+    assert timed < 20
+    assert (effort.spans, stats.bytes) == (1000, 100_000)
+    assert (stats.seconds, stats.utilization) == pytest.approx((0.01, 0.1))
+    assert meter.guess(201) is None
+
+
+def test_a_kernel_that_becomes_slow_is_timed_again_at_once():
+    with Caller("emu", ncu=1) as acc:
+        for seconds in [None] * 50 + [SLOW_S] * 5:
+            acc.submit(lambda seconds: seconds and time.sleep(seconds), seconds).result()
+    assert acc.stats().jobs == 55
+    assert acc.stats().stages["kernel"].seconds >= 4 * SLOW_S

@@ -1,17 +1,29 @@
 """What a run asks of CUDA once it is warm: nothing that would stall a card, and few calls."""
 
 import itertools
+import math
 import threading
 
 import numpy as np
 import pytest
 
 import vppacc as vpp
-from tests.runtime.kit import Caller, filled, increment, nothing, numbers, pinned_array, pools, run
+from tests.runtime.kit import (
+    PATIENCE_S,
+    Caller,
+    copy,
+    filled,
+    increment,
+    nothing,
+    numbers,
+    pinned_array,
+    pools,
+    run,
+)
+from vppacc._runtime import meters
 
 COUNT = 20_000
 SIZES = [COUNT, 7, 0, 18_000, 900, 1025, COUNT, 3000]
-LOCAL_CALLS = {"getDevice", "setDevice"}  # they only touch a thread's own variable
 
 
 @pytest.fixture
@@ -111,20 +123,46 @@ def test_a_kernel_is_not_ordered_against_its_neighbours_copies(gpu, ncu):
     assert len(pairs) == len({down for _, down in pairs})
 
 
-def test_an_iteration_takes_few_cuda_calls(gpu, acc):
-    """Two copies, a launch, and what orders and times them. Python pays for each call."""
-    src, dst = pools(acc, capacity=8)
+@pytest.mark.parametrize(("count", "waits"), [(8, 1), (COUNT * 4, 2)])
+def test_an_iteration_takes_few_cuda_calls(gpu, acc, monkeypatch, count, waits):
+    """Python pays for each call. Only a long download is waited for apart from its kernel."""
+    monkeypatch.setattr(meters, "_SHORT_SPAN_S", math.inf)  # the stand-in makes every span long
+    src, dst = pools(acc, capacity=count)
 
     def calls(iterations):
         def send(_):
-            acc.compute(increment, acc.alloc_buf(src, 8), acc.alloc_buf(dst, 8))
+            acc.compute(nothing, acc.alloc_buf(src, count), acc.alloc_buf(dst, count))
 
         return recorded(gpu, acc, range(iterations), send).counts
 
-    each = {name: round(count / 40) for name, count in (calls(50) - calls(10)).items()}
-    local = sum(each.pop(name, 0) for name in LOCAL_CALLS)
-    assert sum(each.values()) <= 19, each
-    assert local <= 24
+    each = {name: made / 100 for name, made in (calls(120) - calls(20)).items()}
+    expected = {"memcpyAsync": 2, "eventRecord": 3, "streamWaitEvent": 2, "getDevice": 1}
+    expected["eventSynchronize"] = waits
+    # A job that ends before its send body has is followed by a wait on the host instead.
+    assert sum(each.values()) == pytest.approx(sum(expected.values()), abs=0.5), each
+    assert {name for name, made in each.items() if made > 0.5} <= set(expected)
+
+
+def test_a_download_is_queued_before_the_host_waits_for_its_kernel(gpu, acc):
+    src, dst = pools(acc)
+    sent = threading.Event()
+
+    def items():
+        yield 8
+        sent.set()
+
+    def send(count):
+        def after_sending(*arrays):
+            assert sent.wait(PATIENCE_S)
+            copy(*arrays)
+
+        acc.compute(after_sending, acc.alloc_buf(src, count), acc.alloc_buf(dst, count))
+
+    acc.states()
+    with gpu.record() as log:
+        run(acc, items(), send)
+    names = [call.name for call in log.calls if call.name in ("memcpyAsync", "eventSynchronize")]
+    assert names[:4] == ["memcpyAsync"] * 3 + ["eventSynchronize"]
 
 
 def test_results_that_are_kept_do_not_each_pin_memory(gpu, acc):

@@ -51,8 +51,10 @@ class Event(ABC):
     """A point in a stream's work, from `Stream.record` or from a copy on a stream.
 
     Example:
+        >>> device = vpp.get_device()
+        >>> stream, buffer = device.create_stream(), device.allocate(4)
         >>> start = stream.record()
-        >>> end = buffer.copy_from(array, stream=stream)
+        >>> end = buffer.copy_from(b"data", stream=stream)
         >>> seconds = end.elapsed_since(start)
     """
 
@@ -119,8 +121,8 @@ class Stream(ABC):
     Inside `with stream:`, it is the current stream for `Kernel`, CuPy and PyTorch.
 
     Example:
-        >>> stream = device.create_stream()
-        >>> buffer = device.upload(array, stream=stream)
+        >>> stream = vpp.get_device().create_stream()
+        >>> buffer = vpp.get_device().upload(np.arange(4), stream=stream)
         >>> stream.synchronize()
     """
 

@@ -97,7 +97,8 @@ class VPP_ACC:
         ...     def kernel(self, x):
         ...         return x[x != 0]
         >>> with Nonzero() as acc:
-        ...     kept = list(acc.map([np.array([0, 1, 2]), np.array([3, 0])]))
+        ...     list(acc.map([np.array([0, 1, 2]), np.array([3, 0])]))
+        [array([1, 2]), array([3])]
     """
 
     NCU: ClassVar[int | None] = None
@@ -235,6 +236,7 @@ class VPP_ACC:
 
         Example:
             >>> acc.submit(np.arange(4)).result()
+            array([1, 2, 3])
         """
         return self.__supervisor.submit(self.__program(), args, kwargs, _ALWAYS)
 
@@ -255,6 +257,8 @@ class VPP_ACC:
         Example:
             >>> for kept in acc.map(np.arange(10) % n for n in (2, 3)):
             ...     print(len(kept))
+            5
+            6
         """
         if not iterables:
             raise TypeError("map needs at least one iterable.")

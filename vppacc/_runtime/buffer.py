@@ -25,9 +25,10 @@ class Buffer:
     is a `Buffer` over the same memory.
 
     Example:
-        >>> buffer = acc.alloc_buf(inputs, 1000)
-        >>> buffer[...] = values
-        >>> acc.compute(buffer[:500])
+        >>> def send(values):
+        ...     buffer = acc.alloc_buf(inputs, 1000)
+        ...     buffer[...] = values
+        ...     acc.compute(buffer[:500])
     """
 
     __slots__ = ("_rows", "_storage", "_whole")

@@ -44,6 +44,7 @@ def receive_one(run: Run, body: Body, in_order: bool) -> bool:
             return True
         if not pull.found:  # otherwise that one was doomed, and earlier ones may be to come
             break
+    run.note_drained()
     if run.failure:
         # Once the run is joined, only the one that it feeds has its error.
         for holder in (run, consumer):

@@ -43,7 +43,7 @@ class Future(concurrent.futures.Future[T]):
 
     Example:
         >>> futures = [acc.submit(batch) for batch in batches]
-        >>> total = sum(future.result() for future in futures)
+        >>> results = [future.result() for future in futures]
     """
 
     _result: Any = None

@@ -68,6 +68,7 @@ class Run(Pipeline):
         self._abandoned: set[threading.Thread] = set()
         self._ending = False
         self._warning_key = object()
+        self._drained_with: list[str | None] = []
         self.word_exit_warning()
         going.add(self)
 
@@ -202,7 +203,14 @@ class Run(Pipeline):
             self.ended = True
             self.sleepers.wake()
 
+    def note_drained(self) -> None:
+        """`receive_one_*` has told its caller how the run ends, so that needs no warning."""
+        self._drained_with = [self.failure]
+        exit_warnings.pop(self._warning_key, None)
+
     def word_exit_warning(self) -> None:
+        if self.failure in self._drained_with:
+            return
         failure = ""
         if self.verdict.error is not None:
             with contextlib.suppress(Exception):  # the user's own `__repr__` may fail

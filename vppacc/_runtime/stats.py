@@ -38,8 +38,8 @@ class Stats:
         advice: What is likeliest to make the run faster. The wording may change.
 
     Example:
-        >>> print(acc.stats())
-        >>> acc.stats().stages["upload"].bytes_per_second
+        >>> table = str(acc.stats())
+        >>> link_speed = acc.stats().stages["upload"].bytes_per_second
     """
 
     seconds: float

@@ -1,4 +1,4 @@
-"""What `help()` shows for devices, buffers and the parts around them."""
+"""What `help()` shows for the public names."""
 
 import doctest
 import importlib
@@ -12,9 +12,11 @@ import vppacc as vpp
 CLASSES = ["Device", "DeviceBuffer", "PinnedBuffer", "IpcHandle", "BufferReader", "BufferWriter"]
 WITH_EXAMPLES = [*CLASSES, "Kernel", "get_device", "devices", "leak_check"]
 WITH_EXAMPLES += ["arrow.read_batch", "arrow.DeviceColumn", "testing.check"]
+WITH_EXAMPLES += ["VPP_ACC", "Buffer", "BufferPool", "Future", "Stats", "Stream", "Event"]
 OTHERS = ["trace", "draw_trace", "LeakError", "IpcError", "arrow.write_batch", "arrow.read_batches"]
 OTHERS += ["arrow.DeviceBatch", "cluster.run", "cluster.Outcome", "cluster.Summary"]
 OTHERS += ["testing.batches", "testing.schedules", "testing.Schedule"]
+OTHERS += ["Direction", "FileMode", "StageStats", "MemoryStats"]
 NEEDS = {"arrow": "pyarrow", "cluster": "distributed", "testing": "hypothesis"}
 
 
@@ -39,10 +41,17 @@ def test_a_public_name_and_its_members_have_docstrings(name):
     assert not [member for member, value in code if not value.__doc__]
 
 
+class Nonzero(vpp.VPP_ACC):
+    def kernel(self, x):
+        return x[x != 0]
+
+
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_examples_run(name):
     found, names = find(name)
     runner = doctest.DocTestRunner()
-    for example in doctest.DocTestFinder().find(found, name, module=False, globs=names):
-        runner.run(example)
+    with Nonzero() as acc:
+        names |= {"acc": acc, "batches": [np.arange(3)] * 2}
+        for example in doctest.DocTestFinder().find(found, name, module=False, globs=names):
+            runner.run(example)
     assert runner.tries and not runner.failures
