@@ -95,10 +95,12 @@ def receiving_one(acc, _):
 
 
 def appending(acc, _):
-    with open("appended", "wb", buffering=0) as file:
-        send_all(acc, file=file)
-        acc.receive_all()
-        acc.join()
+    # After an interrupt the run may still be going, so the file must then stay open.
+    file = open("appended", "wb", buffering=0)  # noqa: SIM115
+    send_all(acc, file=file)
+    acc.receive_all()
+    acc.join()
+    file.close()
     check(np.fromfile("appended", np.int64).reshape(-1, ITEMS))
 
 

@@ -51,7 +51,7 @@ def test_the_examples_run(name):
     found, names = find(name)
     runner = doctest.DocTestRunner()
     with Nonzero() as acc:
-        names |= {"acc": acc, "batches": [np.arange(3)] * 2}
+        names = {"acc": acc, "batches": [np.arange(3)] * 2} | names
         for example in doctest.DocTestFinder().find(found, name, module=False, globs=names):
             runner.run(example)
     assert runner.tries and not runner.failures

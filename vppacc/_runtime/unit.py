@@ -144,8 +144,8 @@ class ComputeUnit:
         if returned[0] is None or is_new_array(returned):
             return returned[0]
         results = Results(self.lane, self.stream, recorder, index, returned[0])
-        if results.transfer:
-            results.transfer.wait()
+        if results.transfer:  # a `DeviceBuffer` was copied, which on `cpu` is done at once
+            results.transfer.note_ended()
         return results.collect(self._pinned)
 
     @ranged(lambda _, job: ("kernel", job.iteration.index))
