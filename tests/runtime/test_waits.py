@@ -85,6 +85,31 @@ def test_a_sync_ends_when_its_data_is_on_the_host(acc, values, count):
     assert np.array_equal(seen, values[:count])
 
 
+@pytest.mark.parametrize("receiver", ["receive_all", "receive_one_in_order"])
+def test_a_receiver_waits_for_a_download_that_is_too_long_for_the_unit(acc, values, receiver):
+    src, dst = pools(acc)
+    values, seen = np.tile(values, 50), []
+
+    def send(_):
+        acc.compute(copy, filled(acc, src, values), acc.alloc_buf(dst, len(values)))
+
+    acc.send_each([0], send)
+    getattr(acc, receiver)(lambda: seen.append(acc.get_buf(dst).copy()))
+    acc.join()
+    assert np.array_equal(seen, [values])
+
+
+def test_a_callback_waits_for_a_small_output_whose_job_ended_before_its_send_body(acc, values):
+    src, dst = pools(acc)
+
+    def send():
+        out = acc.alloc_buf(dst, 9)
+        acc.custom_sync_outputs(lambda: acc.sync_output(out))
+        acc.compute(copy, filled(acc, src, values[:9]), out).result()
+
+    assert np.array_equal(run_once(acc, send, lambda: acc.get_buf(dst)), values[:9])
+
+
 def test_a_resident_buffer_and_a_result_arrive_before_they_are_used(acc, values):
     assert np.array_equal(acc.submit(identity, acc.resident_buf(values)).result(), values)
 
