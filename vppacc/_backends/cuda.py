@@ -374,6 +374,10 @@ class CudaBackend(Backend):
     def address(self, array: DeviceArray) -> int:
         return int(array.data.ptr)
 
+    def has_aliases(self, array: DeviceArray) -> bool:
+        # `as_strided`, for one, takes only the pointer. Each count includes the argument.
+        return sys.getrefcount(array.data) > 2 or sys.getrefcount(array.data.mem) > 2
+
     def is_pinned(self, address: int) -> bool:
         found = self.call_directly(runtime.pointerGetAttributes, address)
         return bool(found.type == runtime.memoryTypeHost)

@@ -216,6 +216,10 @@ class Backend(ABC):
     def address(self, array: DeviceArray) -> int:
         """Where a device array starts."""
 
+    def has_aliases(self, array: DeviceArray) -> bool:
+        """Whether something holds the memory of an array from `view` without holding the array."""
+        return False
+
     @abstractmethod
     def is_pinned(self, address: int) -> bool:
         """Whether a copy can use this host memory without staging it."""

@@ -299,15 +299,12 @@ class Storage:
 
         Each count of references includes this object's fields, and the argument.
         """
+        backend = self.owner().lane.backend
         self.claim = self.arrival = None
         if self.device is None:
             return False
         if self.origin is not POOL:
-            if (
-                self.origin is ARRAY
-                and self.staging is not None
-                and self.staging is not self.device
-            ):
+            if self.origin is ARRAY and self.borrowed is not None and not backend.unified:
                 self.staging = None  # it is a view of the caller's array
             elif self.origin is not MIRROR:
                 return False
@@ -315,8 +312,9 @@ class Storage:
         if self.staging is self.device:
             return getrefcount(self.device) == 3
         self.fetched = None
-        host_is_free = self.staging is None or getrefcount(self.staging) == 2
-        return host_is_free and getrefcount(self.device) == 2
+        if self.staging is not None and getrefcount(self.staging) > 2:
+            return False
+        return getrefcount(self.device) == 2 and not backend.has_aliases(self.device)
 
     def revive(self, claim: Claim, shape: Shape) -> bool:
         """Take a spare into use as a new buffer, if it fits. Users can reshape arrays."""
