@@ -66,6 +66,25 @@ def test_a_refilled_buffer_is_copied_at_the_call_and_keeps_its_type(device, make
     assert acc.stats().bytes_to_device == 0
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        *(memoryview(bytearray(range(48))).cast(code) for code in "cBqnPd"),
+        memoryview(bytearray(range(48))).cast("i", (3, 4)).toreadonly(),
+        memoryview(bytearray(range(48)))[::2],
+        memoryview(np.arange(6, dtype=">i2")),
+        memoryview(bytearray()),
+    ],
+    ids=lambda view: f"{view.format} {view.shape}",
+)
+def test_a_memoryview_keeps_its_format(view):
+    def describe(given):
+        return given.format, given.shape, given.readonly, given.tobytes()
+
+    with Caller() as acc:
+        assert acc.submit(describe, view).result() == describe(view)
+
+
 def test_what_holds_no_such_buffer_or_maps_a_file_arrives_as_itself(tmp_path):
     numbers(4).tofile(tmp_path / "data")
     mapped = np.memmap(tmp_path / "data", np.int32, "r")

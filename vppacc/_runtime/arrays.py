@@ -111,5 +111,9 @@ def _copy_if_buffer(value: Any) -> Any:
 
 
 def _copy_memoryview(view: memoryview) -> memoryview:
-    copied = np.array(view, order="C").data
+    copied: memoryview
+    try:
+        copied = memoryview(bytearray(view)).cast(view.format, view.shape)  # type: ignore[call-overload]
+    except (TypeError, ValueError):  # `cast` takes only the plain C types, and no empty shape
+        copied = np.array(view, order="C").data
     return copied.toreadonly() if view.readonly else copied
