@@ -139,6 +139,16 @@ def test_a_receiver_that_waits_for_the_failed_sender_does_not_hang(short_grace, 
             acc.join()
 
 
+def test_an_abandoned_receiver_strands_no_earlier_iteration(short_grace, gate):
+    blocked = threading.Event()
+    kernels = [blocked.wait, int, lambda: (blocked.wait(), fail())]
+    with Caller(ncu=3) as acc:
+        acc.send_each(kernels, lambda kernel: acc.compute(then=kernel))
+        acc.receive_all_asap(lambda: (blocked.set(), gate.wait()))
+        with pytest.raises(Planted):
+            acc.join(timeout=30)
+
+
 def test_a_pipe_that_nobody_reads_is_abandoned(device, short_grace, gate):
     reader, writer = os.pipe()
     futures = []

@@ -72,6 +72,17 @@ def test_a_variable_turns_it_off(monkeypatch):
     assert warmed_up().sleep_as_guest(cores) == CORES
 
 
+def test_plain_submits_are_never_woken_behind_their_caller(monkeypatch):
+    """That caller goes on working, so it would keep them from its core."""
+    monkeypatch.setattr(shared_core, "_BRIEF_ON_HOST_S", 10)
+    all_sent = threading.Event()
+    with Caller(ncu=1, depth=2) as acc:
+        acc.submit(all_sent.wait)
+        futures = [acc.submit(os.sched_getscheduler, 0) for _ in range(300)]
+        all_sent.set()
+        assert {future.result() for future in futures} == {os.SCHED_OTHER}
+
+
 def test_bodies_kernels_and_the_caller_of_map_have_all_of_their_cores(monkeypatch):
     monkeypatch.setattr(shared_core, "_BRIEF_ON_HOST_S", 10)
     seen, asleep = set(), set()

@@ -140,6 +140,10 @@ class Pipeline(ABC):
     def fail(self, iteration: Iteration, error: BaseException, stage: str) -> None:
         """Doom the iteration, and see that its error is raised."""
 
+    def _wait_for_a_place(self, index: int) -> None:
+        """Sleep until an iteration has ended. `index` is that of the one that is to begin."""
+        self.engine.shared_core.sleep(self._senders_bell.get)
+
     def _start_outputs(self, iteration: Iteration) -> None:
         """The jobs have ended. Start the iteration's copies and writes, and end one task."""
         self.end_task(iteration)
@@ -166,8 +170,7 @@ class Pipeline(ABC):
                     self.live.add(iteration)
                     return iteration
                 self.budget.sleepers.add(self._senders_bell)
-            engine.shared_core.lead(index)
-            engine.shared_core.sleep(self._senders_bell.get)
+            self._wait_for_a_place(index)
 
     def _least_busy_lane(self) -> Lane:
         return self.engine.least_busy(it.lane for it in self.live if it.state <= COMPUTING)

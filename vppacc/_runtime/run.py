@@ -74,9 +74,10 @@ class Run(Pipeline):
 
     def start(self, stage: str, loop: Callable[[Run, Scope], None]) -> None:
         """Give a stage its thread."""
+        on_abandon = {"send": self.end_sending, "receive": self._doom_unreceived}.get(stage)
 
         def main() -> None:
-            with Scope(self, stage, self.end_sending if stage == "send" else None) as scope:
+            with Scope(self, stage, on_abandon) as scope:
                 loop(self, scope)
 
         with self.lock:
@@ -84,6 +85,10 @@ class Run(Pipeline):
                 raise UsageError(f"This run already has a {stage} body. Join it before the next.")
             self._threads.append(self.engine.start_thread(stage, main))
             self.stages.add(stage)
+
+    def _wait_for_a_place(self, index: int) -> None:
+        self.engine.shared_core.lead(index)
+        super()._wait_for_a_place(index)
 
     def _start_outputs(self, iteration: Iteration) -> None:
         try:
@@ -160,6 +165,12 @@ class Run(Pipeline):
             if scope.on_abandon:
                 scope.on_abandon()
             self.end_task(iteration)
+
+    def _doom_unreceived(self) -> None:
+        """The receiver is gone. Under `receive_all_asap`, it may leave earlier iterations."""
+        with self.lock:
+            idle = self._cut_at(min(iteration.index for iteration in self.live))
+        self._retire_all(idle)
 
     def _note_stop(self, error: BaseException | None) -> None:
         self.verdict.error = error

@@ -5,7 +5,8 @@ bodies and kernels are brief, the threads only take turns with the GIL. Each tur
 cold core, and each CUDA call hands the GIL to another thread. That doubles an iteration's cost.
 
 So at such times a thread asks to be woken on the sender's core, and as a batch thread, which waits
-for its waker to finish. It has all of its cores back before it runs any of the user's code.
+for its waker to finish. It has all of its cores back before it runs a body or a kernel. It stays a
+batch thread until the work grows long, since changing back at each wake adds 8% to an iteration.
 """
 
 from __future__ import annotations
