@@ -109,8 +109,12 @@ def at_point(nth, action):
 
 def is_signal_point(frame, event):
     """Not in this module's own frames, nor in the stand-in's: a real CUDA call runs no Python."""
-    if event == "call" and dis.opname[frame.f_code.co_code[frame.f_lasti]] != "RESUME":
-        return False  # a generator that is being closed does not look for signals
+    if event == "call":
+        # A generator that is being closed does not look for signals. From Python 3.13 on, that
+        # cannot be told from any other return to a `yield`.
+        opcode, after_yield = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        if dis.opname[opcode] != "RESUME" or (after_yield and sys.version_info >= (3, 13)):
+            return False
     while frame:
         name = frame.f_code.co_filename
         if name == __file__ or "fakegpu" in name:

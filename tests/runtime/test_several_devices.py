@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import vppacc as vpp
+from tests import faults
 from tests.runtime.kit import PATIENCE_S
 from tests.support import ROOT, run_python
 
@@ -98,6 +99,8 @@ def test_iterations_go_to_the_least_busy_device(pair):
         jobs.append(acc.compute())
         if number:
             jobs[-1].result(PATIENCE_S)
+            while faults.threads_asleep_in("end"):  # a job gives its result just before it ends
+                pass
         if number == 10:
             acc.free.set()
 

@@ -69,14 +69,12 @@ class Iteration(Claim):
 
     def _revive(self, pool: BufferPool, origin: Origin, shape: Shape) -> Buffer | None:
         """The pool's spare, if that is of this kind. Otherwise its memory is let go."""
-        buffer = self.spares.pop(pool, None)
-        if (
-            buffer is not None
-            and buffer._storage.origin is origin
-            and buffer._storage.revive(self, shape)
-        ):
+        if (buffer := self.spares.pop(pool, None)) is None:
+            return None
+        if buffer._storage.origin is origin and buffer._storage.revive(self, shape):
             self.buffers[pool] = buffer
             return buffer
+        buffer._storage.release()  # a reader or a writer may hold the object a moment longer
         return None
 
     def check_new(self, pool: BufferPool) -> None:
