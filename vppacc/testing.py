@@ -206,6 +206,8 @@ def _most_units(accelerator: Callable[..., vpp.VPP_ACC]) -> int:
     """Return the most units to try. A class that sets NCU may rely on having no more."""
     if isinstance(accelerator, partial):
         return accelerator.keywords.get("ncu") or _most_units(accelerator.func)
+    if getattr(accelerator, "SEQUENTIAL", False):
+        return 1
     return getattr(accelerator, "NCU", None) or _MOST_UNITS
 
 

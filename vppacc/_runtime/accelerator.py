@@ -19,7 +19,7 @@ from vppacc._files.table import FileLike
 from vppacc._memory.arguments import ShapeLike, whole_number
 from vppacc._memory.device import Device
 from vppacc._memory.registry import DeviceSpec, get_devices
-from vppacc._runtime import bodies, chain, file_ranges, mapping, outputs
+from vppacc._runtime import awaiting, bodies, chain, file_ranges, mapping, outputs
 from vppacc._runtime.arrays import is_foreign_array, is_on_host, plain_array
 from vppacc._runtime.bodies import Body
 from vppacc._runtime.budget import abandonment
@@ -76,11 +76,13 @@ class VPP_ACC:
 
     There are two ways to give it work. `map` and `submit` take NumPy arrays and give results. A
     run, which starts with `send_each` or `send_while`, has a send body that fills buffers or ties
-    them to files, and a receive body that gets them back. Use it in a `with` block, or `close` it.
+    them to files, and a receive body that gets them back. Use it in a `with` or `async with` block,
+    or `close` it.
 
     Args:
-        device: `"cuda"`, `"cuda:N"`, `"cpu"`, `"emu"`, `"auto"`, a `Device`, or several of them.
-            `None` reads the variable `VPPACC_DEVICE`, and otherwise means `"auto"`.
+        device: `"cuda"`, `"cuda:N"`, `"cpu"`, `"emu"`, `"auto"`, a `Device` of ours or CuPy's, a
+            `torch.device`, or several of them. `None` reads the variable `VPPACC_DEVICE`, and
+            otherwise means `"auto"`.
         ncu: The compute units on each device, which is how many jobs run there at once. The
             default is the class's `NCU`, else 2 on a GPU and the number of cores on `cpu`.
         depth: The most iterations that are alive at once. The default is twice the units, plus 4.
@@ -89,7 +91,8 @@ class VPP_ACC:
 
     Raises:
         TypeError: The class has no `kernel`, or a count is not a whole number.
-        ValueError: There is no such device, or a count is too small.
+        ValueError: There is no such device, a count is too small, or a `SEQUENTIAL` class is given
+            several units or devices.
         DeviceError: The device cannot be used.
 
     Example:
@@ -103,6 +106,13 @@ class VPP_ACC:
 
     NCU: ClassVar[int | None] = None
     """The subclass's default for `ncu`."""
+
+    SEQUENTIAL: ClassVar[bool] = False
+    """Set it if each job needs the `state` that the last one left, as a running sum does.
+
+    Jobs then run one at a time, in the order that they were given, on one unit of one device.
+    Reads, copies and writes still overlap them.
+    """
 
     __engine: Engine = _NotInitialised()  # type: ignore[assignment]
     __supervisor: Supervisor = _NotInitialised()  # type: ignore[assignment]
@@ -129,7 +139,10 @@ class VPP_ACC:
         ncu = _optional_count(self.NCU if ncu is None else ncu, "ncu")
         depth = _optional_count(depth, "depth")
         limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
-        self.__engine = Engine(self, get_devices(device), ncu, depth, limit)
+        devices = get_devices(device)
+        if self.SEQUENTIAL:
+            ncu = _the_one_unit(type(self).__name__, ncu or 1, len(devices))
+        self.__engine = Engine(self, devices, ncu, depth, limit)
         self.__supervisor = Supervisor(self.__engine)
 
     # What a subclass defines
@@ -156,7 +169,7 @@ class VPP_ACC:
         """
 
     def setup(self) -> Any:
-        """Optional. Runs once on each unit's thread, before its first job.
+        """Optional. Runs on each unit's thread before its first job, and after `reset_states`.
 
         Returns:
             The unit's `state`.
@@ -213,6 +226,15 @@ class VPP_ACC:
         """
         self.__require_outside("states")
         return self.__supervisor.settled_states(self.__program())
+
+    def reset_states(self) -> None:
+        """Wait for the submitted calls, and drop every unit's `state`, so that `setup` runs again.
+
+        Raises:
+            UsageError: A run has not been joined.
+        """
+        self.__require_outside("reset_states")
+        self.__supervisor.reset_states()
 
     def stats(self) -> Stats:
         """A snapshot of the current or last run, or of the calls submitted since. Print it."""
@@ -427,6 +449,17 @@ class VPP_ACC:
             self.__require_outside("close")
             self.__supervisor.cancel_all(error)
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Like the end of `with`, but the event loop goes on meanwhile."""
+        self.__require_outside("close")
+        close = partial(self.__exit__, kind, error, traceback)
+        await awaiting.call_on_thread(close, self.__supervisor.cancel_all)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("An accelerator owns threads and cannot be pickled. Send its class.")
@@ -700,6 +733,16 @@ class VPP_ACC:
 
 def _optional_count(value: SupportsIndex | None, name: str) -> int | None:
     return None if value is None else whole_number(value, name, least=1)
+
+
+def _the_one_unit(name: str, ncu: int, device_count: int) -> int:
+    if ncu > 1 or device_count > 1:
+        asked = f"{ncu} compute units" if ncu > 1 else f"{device_count} devices"
+        raise ValueError(
+            f"{name} is SEQUENTIAL, so its jobs share one state and cannot run on {asked}. "
+            "Name one device, and leave out ncu and NCU."
+        )
+    return 1
 
 
 def _callable(body: T) -> T:

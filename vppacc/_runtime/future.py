@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures._base import (
     CANCELLED,
     CANCELLED_AND_NOTIFIED,
@@ -22,6 +22,7 @@ from concurrent.futures._base import (
 from typing import Any, NoReturn, Self, TypeVar
 
 from vppacc._errors import UsageError
+from vppacc._runtime import awaiting
 from vppacc._runtime.context import here, waiting_on_pipeline
 from vppacc._runtime.interrupts import Sleepers, on_main_thread
 
@@ -38,8 +39,8 @@ _lock = threading.RLock()
 class Future(concurrent.futures.Future[T]):
     """The result of a job or a sync, which may not be there yet.
 
-    It is a `concurrent.futures.Future`, so `wait`, `as_completed` and `asyncio.wrap_future` take
-    it. `get` is the Vitis name for `result`.
+    It is a `concurrent.futures.Future`, so `wait` and `as_completed` take it, and under asyncio it
+    can be awaited. `get` is the Vitis name for `result`.
 
     Example:
         >>> futures = [acc.submit(batch) for batch in batches]
@@ -80,6 +81,16 @@ class Future(concurrent.futures.Future[T]):
             del self  # or the exception's traceback would keep the future, and it the exception
 
     get = result
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """Like `result`, while the event loop goes on. Cancelling the task calls `cancel`."""
+        if not self.done():
+            self._refuse_own_threads()
+        yield from awaiting.until_done(self).__await__()
+        try:
+            return self.result()
+        finally:
+            del self  # as in `result`
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait as `result` does, and return the work's exception, or `None`."""
@@ -131,11 +142,7 @@ class Future(concurrent.futures.Future[T]):
 
     def _wait(self, timeout: float | None) -> None:
         if self._status in _UNFINISHED:
-            if here.works_for is self._engine:
-                raise UsageError(
-                    "A kernel or a future's callback cannot wait for its own accelerator, "
-                    "which may be waiting for it. Wait in a body, or outside the run."
-                )
+            self._refuse_own_threads()
             sleepers = self._observed().sleepers
             if here.scope:
                 with waiting_on_pipeline():
@@ -146,6 +153,13 @@ class Future(concurrent.futures.Future[T]):
                 raise TimeoutError
         if self._status is not FINISHED:
             raise concurrent.futures.CancelledError
+
+    def _refuse_own_threads(self) -> None:
+        if here.works_for is self._engine:
+            raise UsageError(
+                "A kernel or a future's callback cannot wait for its own accelerator, "
+                "which may be waiting for it. Wait in a body, or outside the run."
+            )
 
     def _observed(self) -> _Observers:
         fresh = self._observers or _Observers()

@@ -129,26 +129,38 @@ class Supervisor:
 
     def settled_states(self, program: Program) -> list[Any]:
         """Every unit's state, once no job is left. A unit that never had a job is set up now."""
+        self._wait_for_jobs()
+        units = self.engine.units
+        if len(self.states) < len(units):
+            self._on_every_unit(lambda unit: unit in self.states or unit.set_up(program))
+        return [self.states[unit] for unit in units]
+
+    def reset_states(self) -> None:
+        self._wait_for_jobs()
+        # Each unit drops its own, so that a call from another thread never loses it in mid-job.
+        self._on_every_unit(lambda unit: self.states.pop(unit, None))
+
+    def _wait_for_jobs(self) -> None:
         self.check_open()
         if self.run_once_settled():
             raise UsageError("The units' states are changing. Join the run first.")
         self._wait_for_calls()
-        units = self.engine.units
         if calls := self._calls:
             calls.followed = threading.local()  # the caller may now queue work on the states
-        if len(self.states) < len(units):
-            self.engine.follow_caller()
-            set_ups = self.engine.shield.call(self._queue_set_ups, program)
-            for set_up in set_ups:
-                set_up.exception()
-            while set_ups:
-                set_ups.pop(0).result()
-        return [self.states[unit] for unit in units]
 
-    def _queue_set_ups(self, program: Program) -> list[Future[None]]:
+    def _on_every_unit(self, action: Callable[[ComputeUnit], object]) -> None:
+        """Call `action` on each unit's own thread, and raise the first error once all are done."""
+        self.engine.follow_caller()
+        futures = self.engine.shield.call(self._queue_for_every_unit, action)
+        for future in futures:
+            future.exception()
+        while futures:
+            futures.pop(0).result()
+
+    def _queue_for_every_unit(self, action: Callable[[ComputeUnit], object]) -> list[Future[None]]:
         units = self.engine.units
         barrier = threading.Barrier(len(units))
-        tasks = [_SetUp(program, barrier, Future(self.engine)) for _ in units]
+        tasks = [_UnitsOwnTask(action, barrier, Future(self.engine)) for _ in units]
         futures = [task.future for task in tasks]
         with self.engine.budget.lock:
             self._start_units()
@@ -218,21 +230,25 @@ class Supervisor:
             self.engine.shield.stop()
 
 
-class _SetUp:
-    """Sets a unit up on its own thread. The barrier makes each unit take just one of these."""
+class _UnitsOwnTask:
+    """Units share a queue, so the barrier is what makes each of them take just one of these."""
 
-    def __init__(self, program: Program, barrier: threading.Barrier, future: Future[None]) -> None:
-        self._program = program
+    def __init__(
+        self,
+        action: Callable[[ComputeUnit], object],
+        barrier: threading.Barrier,
+        future: Future[None],
+    ) -> None:
+        self._action = action
         self._barrier = barrier
         self.future = future
 
     def run_on(self, unit: ComputeUnit) -> None:
         self._barrier.wait()
         try:
-            if unit not in self._program.states:
-                unit.set_up(self._program)
+            self._action(unit)
         except BaseException as error:
             self.future._end(None, error)
         else:
             self.future._end(None)
-        del self.future, self._program
+        del self.future, self._action
