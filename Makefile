@@ -7,6 +7,10 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 
+# The tests need only PyTorch's CPU build. It goes in first, because the CUDA build asks for another
+# version of cuda-bindings than the stand-in does. With TORCH= it is left out, and its tests skip.
+TORCH ?= torch==2.13.0
+
 # The name reaches the demo through the environment, so that no shell reads it.
 unexport FILE
 export DEMO_FILE := $(value FILE)
@@ -46,5 +50,6 @@ $(VENV)/.user: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(if $(TORCH),$(BIN)/python -m pip install -q '$(TORCH)')
 	$(BIN)/python -m pip install -q -e '.[dev,$(or $(GPU_EXTRA),stand-in)]'
 	touch $@

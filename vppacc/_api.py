@@ -1,7 +1,14 @@
 """The public names of `vppacc`."""
 
 from vppacc._backends.interface import Event, Stream
-from vppacc._errors import CompileError, DeviceError, Error, OutOfMemory, UsageError
+from vppacc._errors import (
+    CompileError,
+    DeviceError,
+    EmulationWarning,
+    Error,
+    OutOfMemory,
+    UsageError,
+)
 from vppacc._kernel import Kernel
 from vppacc._memory.buffer_io import BufferReader, BufferWriter
 from vppacc._memory.cache import MemoryStats
@@ -37,6 +44,7 @@ __all__ = [
     "DeviceBuffer",
     "DeviceError",
     "Direction",
+    "EmulationWarning",
     "Error",
     "Event",
     "FileMode",

@@ -21,6 +21,10 @@ class CompileError(Error):
     """A kernel's source does not compile, or there is no compiler."""
 
 
+class EmulationWarning(RuntimeWarning):
+    """The `emu` device has seen a kernel make a mistake that other devices would not report."""
+
+
 def add_note(error: BaseException, note: str) -> None:
     """Once, and to any exception: a frozen dataclass refuses its own `add_note`."""
     notes = vars(error).setdefault("__notes__", [])

@@ -17,6 +17,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from vppacc._backends import pytorch
 from vppacc._backends.cuda_ipc import IpcMemory
 from vppacc._backends.host import heap
 from vppacc._backends.interface import (
@@ -136,11 +137,6 @@ class _CudaEvent(Event):
         return float(call(runtime.eventElapsedTime, start._handle, self._handle)) / 1e3
 
 
-def _torch_cuda() -> Any:
-    """`torch.cuda`, if the program has imported it. Another thread may be half way through."""
-    return getattr(sys.modules.get("torch"), "cuda", None)
-
-
 class _Entered(threading.local):
     def __init__(self) -> None:
         self.contexts: list[contextlib.ExitStack] = []
@@ -192,7 +188,7 @@ class _CudaStream(Stream):
             # that was chosen with `use`.
             contexts.callback(cupy.cuda.get_current_stream(index).use)
             contexts.enter_context(self._stream)
-            if (torch_cuda := _torch_cuda()) and (theirs := self._for_torch(torch_cuda)):
+            if (torch_cuda := pytorch.cuda()) and (theirs := self._for_torch(torch_cuda)):
                 contexts.enter_context(torch_cuda.stream(theirs))
             _entered.contexts.append(contexts.pop_all())
         return super().__enter__()
@@ -214,7 +210,7 @@ class _CudaStream(Stream):
             self._kept_current = True
         elif cupy.cuda.get_current_stream(index) is not self._stream:
             self._stream.use()
-        if (torch_cuda := _torch_cuda()) and (theirs := self._for_torch(torch_cuda)):
+        if (torch_cuda := pytorch.cuda()) and (theirs := self._for_torch(torch_cuda)):
             torch_cuda.set_stream(theirs)
 
     def _for_torch(self, torch_cuda: Any) -> Any:
@@ -397,7 +393,7 @@ class CudaBackend(Backend):
 
     def caller_stream(self) -> _CudaStream:
         stream = _CudaStream(self, self.call(cupy.cuda.get_current_stream))
-        if (torch_cuda := _torch_cuda()) and torch_cuda.is_initialized():
+        if (torch_cuda := pytorch.cuda()) and torch_cuda.is_initialized():
             theirs = torch_cuda.current_stream(self.index)
             if theirs.cuda_stream != stream.ptr:
                 stream.wait(self.foreign_stream(theirs).record())
@@ -433,7 +429,7 @@ class CudaBackend(Backend):
             return array
         if hasattr(array, "__dlpack_device__"):
             on_gpu = array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED)
-            return cupy.from_dlpack(array) if on_gpu else None
+            return cupy.from_dlpack(pytorch.detached(array)) if on_gpu else None
         if interface := getattr(array, "__cuda_array_interface__", None):
             ours = cupy.asarray(array)  # which copies what lies on another device
             return ours if not ours.size or ours.data.ptr == interface["data"][0] else None

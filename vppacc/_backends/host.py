@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from vppacc._backends import bfloat16, pytorch
 from vppacc._backends.interface import Shape
 from vppacc._backends.machine import spare_memory, total_memory
 from vppacc._errors import OutOfMemory
@@ -47,7 +48,22 @@ def host_view(address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -
     """A contiguous array over host memory. It and all its views keep `owner` alive."""
     window = _Window.from_address(address)
     window.owner = owner
+    if dtype.isbuiltin == bfloat16.ADDED_DTYPE and dtype.name == "bfloat16":
+        return bfloat16.Array(shape, dtype, window)
     return np.ndarray(shape, dtype, window)
+
+
+def from_dlpack(array: Any) -> HostArray:
+    """A NumPy view of another library's array in host memory."""
+    if not pytorch.is_tensor(array):
+        return np.from_dlpack(array)
+    torch, tensor = pytorch.module(), pytorch.detached(array)
+    if tensor.dtype != torch.bfloat16:
+        return np.from_dlpack(tensor)
+    import ml_dtypes  # late, since few programs need it
+
+    view: HostArray = np.from_dlpack(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
+    return view
 
 
 def alignment_for(nbytes: int) -> int:

@@ -5,15 +5,30 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from vppacc._backends import discovery
+from vppacc._backends import discovery, pytorch
 from vppacc._errors import DeviceError
 from vppacc._memory.device import Device, open_device
 
-DeviceSpec: TypeAlias = str | Device | Iterable[str | Device] | None
+
+class _TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+    @property
+    def index(self) -> int | None: ...
+
+
+class _CupyDevice(Protocol):
+    @property
+    def id(self) -> int: ...
+
+
+OneDevice: TypeAlias = str | Device | _TorchDevice | _CupyDevice
+DeviceSpec: TypeAlias = OneDevice | Iterable[OneDevice] | None
 
 _ALL_GPUS = "cuda:all"
 
@@ -30,13 +45,26 @@ def _automatic() -> str:
     return "cpu"
 
 
-def get_device(spec: str | Device | None = None) -> Device:
+def _name_of(device: Any) -> str:
+    """Our name for another library's device."""
+    if pytorch.is_device(device):
+        if device.type != "cuda":
+            return str(device.type)
+        if device.index is None and pytorch.cuda().is_initialized():
+            return f"cuda:{pytorch.cuda().current_device()}"
+        return str(device)
+    if type(device) is getattr(sys.modules.get("cupy.cuda"), "Device", None):
+        return f"cuda:{device.id}"
+    raise TypeError(f"A device is a name or a Device, not {type(device).__name__}.")
+
+
+def get_device(spec: OneDevice | None = None) -> Device:
     """Return a device, and open it if this is its first use.
 
     Args:
-        spec: `"cpu"`, `"emu"`, `"emu:N"`, `"cuda"`, `"cuda:N"`, a `Device`, or `"auto"` for the
-            first GPU if there is one, else the CPU. `None` means the first device that the
-            environment variable `VPPACC_DEVICE` names, else `"auto"`.
+        spec: `"cpu"`, `"emu"`, `"emu:N"`, `"cuda"`, `"cuda:N"`, a `Device` of ours or CuPy's, a
+            `torch.device`, or `"auto"` for the first GPU if there is one, else the CPU. `None`
+            means the first device that the variable `VPPACC_DEVICE` names, else `"auto"`.
 
     Raises:
         DeviceError: That GPU is missing, or CuPy or the driver does not work.
@@ -51,7 +79,7 @@ def get_device(spec: str | Device | None = None) -> Device:
     if spec is None:
         return get_devices(None)[0]
     if not isinstance(spec, str):
-        raise TypeError(f"A device is a name or a Device, not {type(spec).__name__}.")
+        spec = _name_of(spec)
     if spec == "auto":
         return get_device(_automatic())
     if spec == "cpu":

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from vppacc._backends.host import HostArray
+from vppacc._backends.host import HostArray, from_dlpack
 from vppacc._backends.interface import Stream
 from vppacc._errors import UsageError
 from vppacc._files.table import FileLike
@@ -505,7 +505,7 @@ class VPP_ACC:
                 )
             if not is_on_host(array):
                 return iteration.borrow_from_device(pool, *engine.borrow(array))
-            array = np.from_dlpack(array)
+            array = from_dlpack(array)
         array = plain_array(array)
         return iteration.borrow_from_host(pool, array, engine.usable_address(array))
 

@@ -60,7 +60,8 @@ def _refilled(tree: Any, old: Any, new: list[Any]) -> Any:
         return tree
     if isinstance(tree, dict):
         changed = copy.copy(tree)
-        changed.update(zip(tree, new, strict=True))
+        for key, item in zip(tree, new, strict=True):
+            changed[key] = item  # not `update`, which a `Counter` and others give another meaning
         return changed
     return getattr(tree, "_make", type(tree))(new)  # a named tuple takes no iterable
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vppacc._backends.host import HostArray, set_writable
+from vppacc._backends import pytorch
+from vppacc._backends.bfloat16 import ADDED_DTYPE
+from vppacc._backends.host import HostArray, from_dlpack, set_writable
 from vppacc._backends.interface import DeviceArray
 from vppacc._errors import UsageError
 from vppacc._runtime import inputs
@@ -85,7 +87,7 @@ class Call(Job):
         if type(arg) is np.ndarray:
             self.nbytes += (nbytes := arg.nbytes)
             dtype = arg.dtype
-            is_plain = dtype.isnative and not dtype.hasobject
+            is_plain = dtype.isnative and not dtype.hasobject and dtype.isbuiltin != ADDED_DTYPE
             if is_plain and nbytes <= self._calls.engine.largest_plain_copy:
                 copy = arg.copy()
                 set_writable(copy, False)
@@ -105,7 +107,8 @@ class Call(Job):
             self.is_bound = False
             return arg
         if is_foreign_array(arg):
-            return self._capture(np.from_dlpack(arg)) if is_on_host(arg) else self._borrow(arg)
+            arg = pytorch.values_of(arg)
+            return self._capture(from_dlpack(arg)) if is_on_host(arg) else self._borrow(arg)
         return snapshot(arg)
 
     def _borrow(self, array: Any) -> DeviceArray:

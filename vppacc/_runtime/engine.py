@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from vppacc._backends.host import HostArray, host_view
+from vppacc._backends import pytorch
+from vppacc._backends.host import HostArray, from_dlpack, host_view
 from vppacc._backends.interface import DeviceArray, Event
 from vppacc._errors import DeviceError, UsageError
 from vppacc._memory.device import Device
@@ -193,11 +194,12 @@ class Engine:
     # Resident buffers
 
     def resident_buf(self, array: Any, sender: Claim | None) -> Buffer:
+        array = pytorch.values_of(array)
         if not is_on_host(array):
             lane, array, written = self.borrow(array)
             written.synchronize()
             array = array if lane.backend.xp is np else array.get()
-        host = plain_array(array)
+        host = from_dlpack(array) if pytorch.is_tensor(array) else plain_array(array)
         host = host.astype(host.dtype.newbyteorder("="), copy=False)
         return Buffer(self.shield.call(self._make_resident, host, sender))
 

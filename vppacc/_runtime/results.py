@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vppacc._backends.host import HostArray, host_view
+from vppacc._backends import bfloat16, pytorch
+from vppacc._backends.host import HostArray, from_dlpack, host_view
 from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._memory.cache import Lease
 from vppacc._runtime.arrays import is_foreign_array, map_leaves
@@ -25,7 +26,7 @@ def is_new_array(holder: list[Any]) -> bool:
     if getrefcount(holder[0]) != 2:  # the list's reference, and the argument's
         return False
     flags = holder[0].flags
-    return flags.owndata and flags.writeable
+    return flags.owndata and flags.writeable and holder[0].dtype.isbuiltin != bfloat16.ADDED_DTYPE
 
 
 class PinnedResults:
@@ -93,18 +94,21 @@ class Results:
         if isinstance(leaf, np.ndarray):
             if backend.xp is np and not backend.unified:
                 self._recorder.download.add_bytes(leaf.nbytes)
-            return leaf.copy()  # it may be a buffer, the unit's state or a view of either
+            return bfloat16.exportable(leaf.copy())  # it may be a view of a buffer or the state
         if type(leaf) is backend.xp.ndarray and leaf.data.device_id == backend.index:
             return self._download(leaf)
         if not is_foreign_array(leaf):
             return leaf
+        leaf = pytorch.values_of(leaf)
         if borrowed := self._lane.device._borrow(leaf):
             return self._download(borrowed[0])
-        return np.from_dlpack(leaf).copy() if hasattr(leaf, "__dlpack__") else leaf
+        return (
+            bfloat16.exportable(from_dlpack(leaf).copy()) if hasattr(leaf, "__dlpack__") else leaf
+        )
 
-    def _download(self, array: DeviceArray) -> _Fetched | HostArray:
+    def _download(self, array: DeviceArray) -> Any:
         if not array.nbytes:
-            return np.empty(array.shape, array.dtype)
+            return bfloat16.exportable(np.empty(array.shape, array.dtype))
         backend = self._lane.backend
         if not array.flags.c_contiguous:
             array = backend.xp.asarray(array, order="C")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vppacc._backends.bfloat16 import exportable
 from vppacc._backends.host import HostArray, host_view, set_writable
 from vppacc._backends.interface import DeviceArray, Shape
 from vppacc._errors import UsageError
@@ -159,7 +160,7 @@ class Storage:
         """`address` is the array's if it can be used where it is, else `None`."""
         self.borrowed = array
         if address is not None:
-            self.staging, self.staging_address = array.view(), address
+            self.staging, self.staging_address = exportable(array.view()), address
         if self.phase is GROWING:
             self.fix_size(staged=address is None)
 
@@ -206,7 +207,7 @@ class Storage:
             if self.staging is not None:
                 self.host_is_current = True
                 set_writable(self.staging, False)
-            if self.device is not self.staging and type(self.device) is np.ndarray:
+            if self.device is not self.staging and isinstance(self.device, np.ndarray):
                 set_writable(self.device, False)
 
     def leave_device(self) -> None:

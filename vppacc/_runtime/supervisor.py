@@ -132,7 +132,7 @@ class Supervisor:
         self._wait_for_jobs()
         units = self.engine.units
         if len(self.states) < len(units):
-            self._on_every_unit(lambda unit: unit in self.states or unit.set_up(program))
+            self._on_every_unit(lambda unit: None if unit in self.states else unit.set_up(program))
         return [self.states[unit] for unit in units]
 
     def reset_states(self) -> None:

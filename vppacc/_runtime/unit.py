@@ -15,6 +15,7 @@ from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Arrival, Lane, Transfer
 from vppacc._runtime.results import PinnedResults, Results, is_new_array
 from vppacc._runtime.shared_core import SharedCore
+from vppacc._runtime.watching import InputWatch
 from vppacc._trace.ranges import ranged
 
 _BRIEF_DOWNLOAD = 256 << 10  # it ends sooner than a second thread could wait for it
@@ -99,6 +100,7 @@ class ComputeUnit:
         self.download = lane.backend.create_stream()
         """Waits for this unit's kernels, and so must not be shared with another."""
         self._pinned = pinned
+        self._watch = InputWatch() if lane.backend.kind == "emu" else None
         self._shared_core = shared_core
 
     def serve(self) -> None:
@@ -159,7 +161,10 @@ class ComputeUnit:
             start = stream.record() if guess is None else None
             with self._cache_giving_way():
                 called_at = perf_counter()
-                result = job.program.accelerator.kernel(*job.args, **job.kwargs)
+                if self._watch:
+                    result = self._watch.call(job.program.accelerator, job.args, job.kwargs)
+                else:
+                    result = job.program.accelerator.kernel(*job.args, **job.kwargs)
                 if (seconds := perf_counter() - called_at) > self._shared_core.brief_s:
                     self._shared_core.note_long_work(seconds)
                 end = stream.record() if start else stream._record_untimed()
