@@ -20,8 +20,11 @@ from vppacc._memory.ledger import IpcError
 from vppacc._memory.registry import devices, get_device
 from vppacc._runtime.accelerator import VPP_ACC
 from vppacc._runtime.buffer import Buffer
+from vppacc._runtime.device_results import on_device
 from vppacc._runtime.future import Future
+from vppacc._runtime.loadable import Loadable
 from vppacc._runtime.pools import BufferPool, Direction, FileMode
+from vppacc._runtime.prefetch import prefetch
 from vppacc._runtime.stats import StageStats, Stats
 from vppacc._trace.drawing import draw_trace
 from vppacc._trace.recording import trace
@@ -53,6 +56,7 @@ __all__ = [
     "IpcHandle",
     "Kernel",
     "LeakError",
+    "Loadable",
     "MemoryStats",
     "OutOfMemory",
     "PinnedBuffer",
@@ -66,8 +70,10 @@ __all__ = [
     "get_device",
     "h2c",
     "leak_check",
+    "on_device",
     "output",
     "p2p",
+    "prefetch",
     "remote",
     "trace",
 ]

@@ -265,6 +265,8 @@ def _keys(container: Any) -> list[Any]:
 
 
 def _assert_same_array(actual: Any, expected: Any, where: str, rtol: float, atol: float) -> None:
+    if hasattr(actual, "__cuda_array_interface__"):  # it was marked with `on_device`
+        actual = actual.cpu() if hasattr(actual, "cpu") else actual.get()
     ours, theirs = np.asarray(actual), np.asarray(expected)
     has_dtype = isinstance(expected, np.ndarray | np.generic)
     if ours.shape != theirs.shape or (has_dtype and ours.dtype != theirs.dtype):

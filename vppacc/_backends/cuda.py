@@ -21,6 +21,7 @@ from vppacc._backends import pytorch
 from vppacc._backends.cuda_ipc import IpcMemory
 from vppacc._backends.host import heap
 from vppacc._backends.interface import (
+    ArrayLayout,
     Attachment,
     Backend,
     DeviceArray,
@@ -44,6 +45,8 @@ _OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE, _NOT_READY = 2, 3, 100, 600
 _STICKY = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _LAST_DEFAULT_STREAM = 2  # the handles 0, 1 and 2 name default streams of the current device
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_BORROWED = (cupy.cuda.UnownedMemory, cupy._core.dlpack.DLPackMemory)
 _TIMED = runtime.eventBlockingSync  # without this flag, a wait spins a core
 _UNTIMED = runtime.eventBlockingSync | runtime.eventDisableTiming
 _PLAIN_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
@@ -213,13 +216,19 @@ class _CudaStream(Stream):
         if (torch_cuda := pytorch.cuda()) and (theirs := self._for_torch(torch_cuda)):
             torch_cuda.set_stream(theirs)
 
+    def _hold_tensor(self, tensor: Any) -> None:
+        # PyTorch will record an event on the stream at some later time that we cannot know, and
+        # would crash if CuPy had destroyed the stream by then.
+        self._backend.lasting_streams.setdefault(self._ptr, self._stream)
+        tensor.record_stream(self._for_torch(pytorch.cuda()))
+
     def _for_torch(self, torch_cuda: Any) -> Any:
         """This stream as PyTorch's, or `False` if that PyTorch cannot use a GPU."""
         if self._torch_stream is None:
             index = self._backend.index
             if not torch_cuda.is_available():
                 self._torch_stream = False
-            elif self._ptr:
+            elif self._ptr > _LEGACY_STREAM:
                 self._torch_stream = torch_cuda.ExternalStream(self._ptr, device=index)
             else:
                 self._torch_stream = torch_cuda.default_stream(index)
@@ -269,7 +278,8 @@ class CudaBackend(Backend):
         self._lost: str | None = None
         self.spare_events: dict[int, list[int]] = {_TIMED: [], _UNTIMED: []}
         self.spare_streams: list[Any] = []
-        self._streams: list[Any] = []  # or the collector could destroy one on its way to be spare
+        self.lasting_streams: dict[int, Any] = {}
+        """By pointer, those never to be destroyed, as a spare one could be by the collector."""
         start = self.create_stream().record()
         start.synchronize()
         self.anchor = start, perf_counter()
@@ -367,6 +377,18 @@ class CudaBackend(Backend):
         memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self.index)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
+    def view_as(self, layout: ArrayLayout, owner: object) -> DeviceArray:
+        start, nbytes = layout.extent()
+        memory = cupy.cuda.UnownedMemory(start, nbytes, owner, self.index)
+        pointer = cupy.cuda.MemoryPointer(memory, layout.address - start)
+        return cupy.ndarray(layout.shape, layout.dtype, pointer, layout.strides)
+
+    def memory_of(self, array: DeviceArray) -> object:
+        return array.data.mem
+
+    def is_allocation(self, memory: object) -> bool:
+        return not isinstance(memory, _BORROWED)
+
     def address(self, array: DeviceArray) -> int:
         return int(array.data.ptr)
 
@@ -383,7 +405,7 @@ class CudaBackend(Backend):
             stream = self.spare_streams.pop()
         except IndexError:
             stream = self.call(lambda: cupy.cuda.Stream(non_blocking=True))
-            self._streams.append(stream)
+            self.lasting_streams[stream.ptr] = stream
         return _OwnedStream(self, stream)
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
@@ -398,6 +420,15 @@ class CudaBackend(Backend):
             if theirs.cuda_stream != stream.ptr:
                 stream.wait(self.foreign_stream(theirs).record())
         return stream
+
+    def current_streams(self) -> dict[int, Stream]:
+        streams = [_CudaStream(self, cupy.cuda.get_current_stream(self.index))]
+        if streams[0].ptr == _PER_THREAD_STREAM:
+            # On another thread that handle names another stream. The legacy one waits for them all.
+            streams = [self.foreign_stream(_LEGACY_STREAM)]
+        if (torch_cuda := pytorch.cuda()) and torch_cuda.is_initialized():
+            streams.append(self.foreign_stream(torch_cuda.current_stream(self.index)))
+        return {stream.ptr: stream for stream in reversed(streams)}  # CuPy's keeps its own alive
 
     def foreign_stream(self, stream: Any) -> _CudaStream:
         if hasattr(stream, "__cuda_stream__"):

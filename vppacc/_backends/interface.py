@@ -41,6 +41,26 @@ class Properties(NamedTuple):
     compute_capability: tuple[int, int] | None = None
 
 
+class ArrayLayout(NamedTuple):
+    """Where an array's items lie. It does not keep the memory alive."""
+
+    address: int
+    shape: Shape
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...]
+
+    @property
+    def repeats_items(self) -> bool:
+        """Whether it is broadcast, so that a write to one item would change others."""
+        return any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))
+
+    def extent(self) -> tuple[int, int]:
+        """The lowest address of any item, and the bytes from there to the end of the highest."""
+        spans = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        below = sum(span for span in spans if span < 0)
+        return self.address + below, sum(map(abs, spans)) + self.dtype.itemsize
+
+
 class Attachment(Protocol):
     """Another process's memory, which stays open until the last reference goes."""
 
@@ -167,6 +187,9 @@ class Stream(ABC):
         """
         _current.streams = [self]
 
+    def _hold_tensor(self, tensor: Any) -> None:  # noqa: B027
+        """Have PyTorch keep a tensor's memory, once it is dropped, for this stream's work."""
+
     def __enter__(self) -> Self:
         _current.streams.append(self)
         return self
@@ -213,6 +236,18 @@ class Backend(ABC):
         """A contiguous array over device memory, which keeps `owner` alive."""
 
     @abstractmethod
+    def view_as(self, layout: ArrayLayout, owner: object) -> DeviceArray:
+        """Like `view`, with any strides. The array has at least one item."""
+
+    @abstractmethod
+    def memory_of(self, array: DeviceArray) -> object:
+        """The object that an array and all of its views keep alive for the sake of their memory."""
+
+    @abstractmethod
+    def is_allocation(self, memory: object) -> bool:
+        """Whether what `memory_of` gave owns its memory, and does not merely borrow it."""
+
+    @abstractmethod
     def address(self, array: DeviceArray) -> int:
         """Where a device array starts."""
 
@@ -231,6 +266,10 @@ class Backend(ABC):
     @abstractmethod
     def caller_stream(self) -> Stream:
         """A stream that is ordered after the calling thread's current work on this device."""
+
+    def current_streams(self) -> dict[int, Stream]:
+        """On a GPU, the calling thread's current streams in CuPy and in PyTorch, by pointer."""
+        return {}
 
     def foreign_stream(self, stream: object) -> Stream:
         """Another library's stream, which stays that library's."""

@@ -47,9 +47,52 @@ def values_of(value: Any) -> Any:
     return value.detach().resolve_conj().resolve_neg() if is_tensor(value) else value
 
 
-def require_cuda() -> None:
+def device_for(kind: str, index: int) -> Any:
+    """The `torch.device` whose tensors are on that device of ours."""
+    if kind != "cuda":
+        return module().device("cpu")
     if not cuda().is_available():
         raise DeviceError(
             "This PyTorch cannot put tensors on a GPU. Install its CUDA build, or use the "
             "device 'cpu'."
         )
+    return module().device("cuda", index)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it is one strided block of plain numbers, as an array is."""
+    return tensor.layout == module().strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def as_integers(tensor: Any) -> Any:
+    """The same bits. Only complex128 has no integer of its size, and every library knows that."""
+    torch = module()
+    by_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(by_size.get(tensor.element_size(), tensor.dtype))
+
+
+def repeats_items(tensor: Any) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def storage_key(tensor: Any) -> int:
+    """The same number for all tensors that share memory."""
+    return int(tensor.untyped_storage()._cdata) if is_dense(tensor) else id(tensor)
+
+
+def has_memory_alone(tensor: Any, count: int) -> bool:
+    """Whether PyTorch allocated its memory, and only `count` tensors, this one too, are over it."""
+    if not is_dense(tensor):
+        return False
+    storage = tensor.untyped_storage()  # it counts as one more user
+    users = module()._C._storage_Use_Count(storage._cdata)
+    return bool(storage.resizable() and users == count + 1)
+
+
+def makes_new_tensors(source: object) -> bool:
+    """Whether it is a `DataLoader` whose next batch cannot overwrite the last one."""
+    data = sys.modules.get("torch.utils.data")
+    if data is None or type(source) is not getattr(data, "DataLoader", None):
+        return False
+    loader: Any = source
+    return bool(loader.num_workers or loader.collate_fn is data.default_collate)

@@ -131,6 +131,7 @@ class Device:
     def synchronize(self) -> None:
         """Block until all of this process's work on the device has ended."""
         self._backend.synchronize()
+        self._holds.handouts.release_all(wait=True)
         self._holds.settle()
 
     # Buffers

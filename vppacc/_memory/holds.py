@@ -11,6 +11,7 @@ from typing import Protocol
 
 from vppacc._backends.interface import Backend, Event
 from vppacc._errors import DeviceError
+from vppacc._memory.handouts import Handouts
 
 # Each call that may add a hold checks this many others, so that ended ones cannot pile up.
 _POLLS = 4
@@ -45,6 +46,7 @@ class Holds:
         self._exposed_lock = threading.RLock()
         self._exposed: deque[object] = deque()
         self._exposed_sizes: list[int] = []
+        self.handouts = Handouts(self.backend)
 
     def until_done(self, use: Use, memory: object) -> None:
         """Keep `memory` alive until `use` is done."""
@@ -86,7 +88,8 @@ class Holds:
         self.poll()
 
     def settle(self, wait: bool = False) -> None:
-        """Release all memory that is no longer used. With `wait`, wait for queued copies first."""
+        """Release all memory that is no longer used. With `wait`, wait for queued work first."""
+        self.handouts.release_all(wait)
         if wait:
             self._wait_for_copies()
         for _ in range(_MOST_ROUNDS):

@@ -7,13 +7,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import ModuleType, TracebackType
-from typing import Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar, cast
+from typing import Any, ClassVar, Literal, NoReturn, Self, SupportsIndex, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from vppacc._backends.host import HostArray, from_dlpack
-from vppacc._backends.interface import Stream
+from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._errors import UsageError
 from vppacc._files.table import FileLike
 from vppacc._memory.arguments import ShapeLike, whole_number
@@ -27,6 +27,7 @@ from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.call import Interest
 from vppacc._runtime.compute import compute
 from vppacc._runtime.context import enclosing_scopes, here
+from vppacc._runtime.device_results import hand_out_buffer
 from vppacc._runtime.engine import Engine, NoBody
 from vppacc._runtime.future import Future
 from vppacc._runtime.iteration import Iteration
@@ -156,11 +157,13 @@ class VPP_ACC:
 
         Args:
             *args: Those of `submit`, `map` or `compute`, with each array or `Buffer` replaced by
-                an array on the device: CuPy's on a GPU, and NumPy's elsewhere.
+                an array on the device: CuPy's on a GPU, and NumPy's elsewhere. A `Loadable` is
+                replaced by what it unpacks.
             **kwargs: Likewise.
 
         Returns:
-            Anything. Arrays, also in tuples, lists and dicts, reach the caller as NumPy arrays.
+            Anything. Arrays, also in tuples, lists and dicts, reach the caller as NumPy arrays,
+            unless they are marked with `on_device`.
 
         Example:
             >>> class Scale(vpp.VPP_ACC):
@@ -262,12 +265,14 @@ class VPP_ACC:
         """
         return self.__supervisor.submit(self.__program(), args, kwargs, _ALWAYS)
 
-    def map(self, *iterables: Iterable[Any]) -> Iterator[Any]:
+    def map(self, /, *iterables: Iterable[Any], **kwargs: Any) -> Iterator[Any]:
         """`submit` a call for each item, with at most `depth` outstanding.
 
         Args:
             *iterables: One for each of the kernel's arguments. Their items are taken lazily, on
                 the calling thread, until the shortest ends.
+            **kwargs: They go to every call. Host arrays among them are copied now, and uploaded
+                once for each device, where they count as resident until the iterator ends.
 
         Returns:
             A lazy iterator of the results, in order. It raises a kernel's exception in the place of
@@ -275,6 +280,7 @@ class VPP_ACC:
 
         Raises:
             UsageError: A run has not been joined, or the accelerator is closed.
+            OutOfMemory: The keywords' arrays do not fit.
 
         Example:
             >>> for kept in acc.map(np.arange(10) % n for n in (2, 3)):
@@ -284,10 +290,10 @@ class VPP_ACC:
         """
         if not iterables:
             raise TypeError("map needs at least one iterable.")
-        self.__supervisor.open_calls()
+        keywords = mapping.with_arrays_uploaded(self.__supervisor.open_calls(), kwargs)
         self.__engine.follow_caller()
         submit_one = partial(self.__supervisor.submit, self.__program())
-        return mapping.in_order(submit_one, zip(*iterables, strict=False), self.__engine)
+        return mapping.in_order(submit_one, zip(*iterables, strict=False), keywords, self.__engine)
 
     # Anywhere
 
@@ -566,7 +572,8 @@ class VPP_ACC:
         """In the send body: dispatch `kernel(*args, **kwargs)`, and return without waiting for it.
 
         Each `Buffer`, also in tuples, lists and dicts, is replaced by its device array, and is
-        uploaded at its first use. Other arguments are passed as they are, and are not copied.
+        uploaded at its first use. A `Loadable` is loaded for this job. Other arguments are passed
+        as they are, and are not copied.
 
         Returns:
             A future of the kernel's result. The kernel's failure also ends the run.
@@ -642,18 +649,29 @@ class VPP_ACC:
 
     # In the receive body
 
-    def get_buf(self, pool: BufferPool) -> HostArray:
+    @overload
+    def get_buf(self, pool: BufferPool, *, on_device: Literal[False] = False) -> HostArray: ...
+    @overload
+    def get_buf(self, pool: BufferPool, *, on_device: bool) -> DeviceArray: ...
+    def get_buf(self, pool: BufferPool, *, on_device: bool = False) -> Any:
         """In the receive body: the iteration's buffer from `pool`, as a NumPy array.
 
         It is never overwritten, so it may be kept, even past `close`.
 
+        Args:
+            pool: From `create_bufpool`.
+            on_device: Give the device side instead, of any pool, under the rule of `vpp.on_device`.
+                An output pool is downloaded all the same, and a `remote` one is not.
+
         Raises:
-            UsageError: The iteration has no buffer of this pool, or that has no host side.
+            UsageError: The iteration has no buffer of this pool, or that has no such side.
         """
         iteration: Iteration | None = self.__engine.bodies.receive.iteration
-        return (
-            (iteration or self.__body("receive", "get_buf")[1]).buffer_of(pool)._storage.hand_out()
-        )
+        iteration = iteration or self.__body("receive", "get_buf")[1]
+        storage = iteration.buffer_of(pool)._storage
+        if on_device:
+            return hand_out_buffer(iteration, storage, self.__engine.shield)
+        return storage.hand_out()
 
     def get_handle(self) -> Any:
         """In the receive body or sync callback: what was given to `set_handle`, or `None`."""

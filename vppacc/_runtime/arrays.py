@@ -8,6 +8,7 @@ import ctypes
 import dataclasses
 import mmap
 import operator
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,12 @@ from numpy.typing import ArrayLike
 from vppacc._backends.host import HostArray
 from vppacc._memory.copying import is_on_gpu
 from vppacc._memory.device import DeviceBuffer
+from vppacc._runtime.loadable import Loadable
 
 CONTAINERS = (tuple, list, dict)
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
+_BATCH_CONTAINERS = (*CONTAINERS, UserDict)  # a tokenizer's output is the last
 _DEEPEST = 16  # dataclasses may form a long list, which would exhaust the stack
 _C_NUMBERS = frozenset("?cbBhHiIlLqQfdg")
 
@@ -33,6 +36,11 @@ def is_foreign_array(value: Any) -> bool:
 
 def is_on_host(value: Any) -> bool:
     return not isinstance(value, DeviceBuffer) and not is_on_gpu(value)
+
+
+def holds_numbers(array: Any) -> bool:
+    """Whether a device could hold a NumPy array's items: numbers, or records with no objects."""
+    return array.dtype.kind in "biufcV" and not array.dtype.hasobject
 
 
 def plain_array(value: ArrayLike) -> HostArray:
@@ -58,7 +66,7 @@ def map_leaves(convert: Callable[[Any], Any], tree: Any) -> Any:
 def _refilled(tree: Any, old: Any, new: list[Any]) -> Any:
     if all(map(operator.is_, old, new)):
         return tree
-    if isinstance(tree, dict):
+    if isinstance(tree, dict | UserDict):
         changed = copy.copy(tree)
         for key, item in zip(tree, new, strict=True):
             changed[key] = item  # not `update`, which a `Counter` and others give another meaning
@@ -66,25 +74,49 @@ def _refilled(tree: Any, old: Any, new: list[Any]) -> Any:
     return getattr(tree, "_make", type(tree))(new)  # a named tuple takes no iterable
 
 
-def snapshot(value: Any, seen: dict[int, Any] | None = None, depth: int = 0) -> Any:
-    """`value`, with a copy of each host buffer in it that its owner might fill again.
-
-    Everything keeps its type, and is itself if it has no such buffer.
-    """
+def map_fields(
+    convert: Callable[[Any], Any], value: Any, seen: dict[int, Any] | None = None, depth: int = 0
+) -> Any:
+    """Like `map_leaves`, but it looks into dataclasses too, and passes over scalars."""
     if type(value) in SCALARS:
         return value
     if not (isinstance(value, CONTAINERS) or hasattr(type(value), "__dataclass_fields__")):
-        return _copy_if_buffer(value)
+        return convert(value)
     seen = {} if seen is None else seen
     if id(value) not in seen and depth < _DEEPEST:
         seen[id(value)] = value  # what a field that leads back to it will find
-        seen[id(value)] = _snapshot_parts(value, lambda part: snapshot(part, seen, depth + 1))
+        seen[id(value)] = _with_parts(value, lambda v: map_fields(convert, v, seen, depth + 1))
     return seen.get(id(value), value)
 
 
-def _snapshot_parts(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, CONTAINERS):
-        old = value.values() if isinstance(value, dict) else value
+def rebuild(convert: Callable[[Any], Any], value: Any, outer: tuple[int, ...] = ()) -> Any:
+    """Like `map_fields`, but the result shares no container that the original's owner could change.
+
+    `outer` has the identities of the containers around `value`. One that holds itself ends there.
+    """
+    kind = type(value)
+    if kind in SCALARS:
+        return value
+    if kind is np.ndarray or not (
+        isinstance(value, _BATCH_CONTAINERS)
+        or (hasattr(kind, "__dataclass_fields__") and not isinstance(value, Loadable))
+    ):
+        return convert(value)
+    if id(value) in outer:
+        return value
+    outer = (*outer, id(value))
+    if type(value) is dict:
+        return {key: rebuild(convert, part, outer) for key, part in value.items()}
+    if kind is tuple or kind is list:
+        return kind([rebuild(convert, part, outer) for part in value])
+    changed = _with_parts(value, lambda part: rebuild(convert, part, outer))
+    return copy.copy(value) if changed is value and not isinstance(value, tuple) else changed
+
+
+def _with_parts(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A container or a dataclass with its parts converted, or itself if none of them changes."""
+    if isinstance(value, _BATCH_CONTAINERS):
+        old = value if isinstance(value, tuple | list) else value.values()
         return _refilled(value, old, list(map(convert, old)))
     changed = value
     for field in dataclasses.fields(value):
@@ -95,8 +127,11 @@ def _snapshot_parts(value: Any, convert: Callable[[Any], Any]) -> Any:
     return changed
 
 
-def _copy_if_buffer(value: Any) -> Any:
-    """A mapped file is left alone: it is large, and is shared on purpose."""
+def copy_if_buffer(value: Any) -> Any:
+    """A copy, of the same type, of a host buffer that its owner might fill again.
+
+    A mapped file is left alone: it is large, and is shared on purpose.
+    """
     if isinstance(value, np.ndarray):
         return value if value.dtype.hasobject or isinstance(value, np.memmap) else value.copy("K")
     if isinstance(value, bytearray | array.array):

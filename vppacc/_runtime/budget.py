@@ -10,6 +10,7 @@ import concurrent.futures
 import threading
 import weakref
 from collections.abc import Sequence, Sized
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -17,6 +18,7 @@ from vppacc._backends.host import host_view
 from vppacc._backends.interface import Shape
 from vppacc._errors import OutOfMemory, UsageError
 from vppacc._memory.cache import Cache, Lease, size_class
+from vppacc._memory.finaliser import Finaliser
 from vppacc._runtime.context import waiting_on_pipeline
 from vppacc._runtime.interrupts import Bell, Sleepers
 from vppacc._runtime.lane import Lane
@@ -36,15 +38,22 @@ def abandonment() -> UsageError:
 class _Account:
     """The bytes, as they were asked for, that count against the limit on one device."""
 
-    __slots__ = ("resident", "returned", "taken")
+    __slots__ = ("keywords", "resident", "returned", "taken")
 
-    def __init__(self) -> None:
+    def __init__(self, keywords: dict[object, int]) -> None:
         # There are three sums, so that the sender can add to its own without the lock.
         self.taken = self.returned = self.resident = 0
+        self.keywords = keywords
+        """The sizes of the arrays among the keywords of each `map` that is still alive."""
+
+    @property
+    def fixed(self) -> int:
+        """What no iteration's end will free."""
+        return self.resident + sum(self.keywords.values())
 
     @property
     def held(self) -> int:
-        return self.taken - self.returned + self.resident
+        return self.taken - self.returned + self.fixed
 
 
 class Claim:
@@ -90,9 +99,10 @@ class Budget:
         self.limit = limit
         self.sleepers = Sleepers()
         """Under the lock: the sender, while it waits for a place or for memory."""
-        self._depth = depth
+        self.depth = depth
         self._subject = subject
-        self._accounts = {lane: _Account() for lane in lanes}
+        self._keywords: dict[object, int] = {}
+        self._accounts = {lane: _Account(self._keywords) for lane in lanes}
         self._ended_claims = 0
         self._sized_pools: set[weakref.ref[BufferPool]] = set()
 
@@ -108,7 +118,8 @@ class Budget:
     def end(self, claim: Claim) -> None:
         """Under the lock: an iteration has ended, and has let go of its memory."""
         account = claim._account
-        held = account.taken - account.returned + account.resident
+        fixed = account.fixed if account.keywords else account.resident
+        held = account.taken - account.returned + fixed
         if held > self.recorder.peak_bytes:
             self.recorder.peak_bytes = held
         account.returned += claim._charged
@@ -145,10 +156,18 @@ class Budget:
             for account in self._accounts.values():
                 account.resident -= nbytes
 
+    def refund_when_dropped(self, nbytes: int) -> Finaliser:
+        """For resident bytes that are to count only for as long as what this returns is alive."""
+        key = object()
+        with self.lock:
+            self.refund_resident(nbytes)
+            self._keywords[key] = nbytes
+        return Finaliser(partial(self._keywords.pop, key))
+
     def could_take(self, nbytes: int) -> bool:
         """Whether that much fits on each device beside the resident buffers."""
         limit = self.limit
-        return limit is None or all(a.resident + nbytes <= limit for a in self._accounts.values())
+        return limit is None or all(a.fixed + nbytes <= limit for a in self._accounts.values())
 
     # Waiting
 
@@ -160,7 +179,7 @@ class Budget:
             with self.lock:
                 if self.limit is None or account.held + nbytes <= self.limit:
                     return
-                if account.resident + own + nbytes > self.limit or len(self._claims) <= 1:
+                if account.fixed + own + nbytes > self.limit or len(self._claims) <= 1:
                     raise self._over_limit(lane, nbytes, own)
                 ended_claims = self._ended_claims
             self.recorder.waited_for_memory = True
@@ -180,7 +199,7 @@ class Budget:
                 bell.get()
 
     def _over_limit(self, lane: Lane, nbytes: int, own: int) -> OutOfMemory:
-        held, resident = self._accounts[lane].held, self._accounts[lane].resident
+        held, resident = self._accounts[lane].held, self._accounts[lane].fixed
         return OutOfMemory(
             f"{nbytes:,} more bytes do not fit on {lane.device} within memory_limit="
             f"{self.limit:,}: this iteration holds {own:,}, resident buffers "
@@ -230,7 +249,7 @@ class Budget:
         """Fill the caches for every pool with a capacity, at full depth."""
         new._room = size_class(new._capacity * new._dtype.itemsize)
         pools = [new, *filter(None, (reference() for reference in self._sized_pools.copy()))]
-        depth = self._depth
+        depth = self.depth
         if self.limit is not None:
             depth = min(depth, self.limit // sum(pool._room for pool in pools) + 1)
         for lane in self._accounts:

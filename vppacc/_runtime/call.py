@@ -16,15 +16,17 @@ from vppacc._runtime import inputs
 from vppacc._runtime.arrays import (
     CONTAINERS,
     SCALARS,
+    copy_if_buffer,
     is_foreign_array,
     is_on_host,
+    map_fields,
     map_leaves,
     plain_array,
-    snapshot,
 )
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.future import Future
 from vppacc._runtime.lane import ForeignWrite, Lane
+from vppacc._runtime.loadable import Loadable, Packed
 from vppacc._runtime.pipeline import Pipeline
 from vppacc._runtime.pools import BufferPool
 from vppacc._runtime.storage import Resident
@@ -40,10 +42,27 @@ class Interest:
     lost = False
 
 
+class Loan:
+    """An argument with arrays that need no copy at the call. The kernel gets a list of them.
+
+    The lender leaves them unchanged until the call has ended.
+    """
+
+    is_in_use = False
+    """Whether any of them is read after the call. Otherwise all were copied at it."""
+    borrower: Future[Any] | None = None
+    """The call's future, if so."""
+
+    def __init__(self, is_cheap: bool) -> None:
+        self.arrays: list[Any] = []
+        self.is_cheap = is_cheap
+        """Whether the lender loses nothing by it. If it does, only pinned arrays are borrowed."""
+
+
 class Argument:
     """A host array among a call's arguments, which has to reach the device."""
 
-    __slots__ = ("address", "array", "buffer", "pool")
+    __slots__ = ("address", "array", "buffer", "is_lent", "pool")
 
     pool: BufferPool
     address: int | None
@@ -52,6 +71,7 @@ class Argument:
 
     def __init__(self, array: HostArray) -> None:
         self.array = array
+        self.is_lent = False
 
 
 class Call(Job):
@@ -63,6 +83,7 @@ class Call(Job):
     arrays: Sequence[Argument] = ()
     is_bound = True
     """Whether the arguments are already what the kernel takes, on whichever device."""
+    loan: Loan | None = None
     error: BaseException | None = None
 
     def __init__(
@@ -76,7 +97,7 @@ class Call(Job):
         self._calls = calls
         self.program = program
         self.interest = interest
-        self.future: Future[Any] = Future(calls.engine, True)
+        self.future = Future(calls.engine, True)
         self.nbytes = 0
         """The bytes of its host arrays."""
         self.result: Any = NOT_RUN
@@ -106,10 +127,27 @@ class Call(Job):
                 raise UsageError("submit takes NumPy arrays and resident buffers, not this Buffer.")
             self.is_bound = False
             return arg
+        if isinstance(arg, Loadable):
+            self.is_bound = False
+            self.packed = [*self.packed, packed := Packed(arg)]
+            return packed
         if is_foreign_array(arg):
             arg = pytorch.values_of(arg)
             return self._capture(from_dlpack(arg)) if is_on_host(arg) else self._borrow(arg)
-        return snapshot(arg)
+        return self._accept(arg) if type(arg) is Loan else map_fields(copy_if_buffer, arg)
+
+    def _accept(self, loan: Loan) -> list[Any]:
+        engine, captured = self._calls.engine, list(map(self._capture, loan.arrays))
+        self.loan, loan.arrays = loan, []
+        loan.is_in_use = bool(self.arrivals)  # those are device arrays
+        for argument in captured:
+            # On `cpu` the kernel would get the lender's own memory.
+            is_for_the_link = type(argument) is Argument and not engine.staging_lane.unified
+            if is_for_the_link and argument.array.dtype.isnative:
+                argument.address = engine.usable_address(argument.array)
+                argument.is_lent = loan.is_cheap or argument.address is not None
+                loan.is_in_use |= argument.is_lent
+        return captured
 
     def _borrow(self, array: Any) -> DeviceArray:
         lane, ours, written = self._calls.engine.borrow(array)
@@ -129,6 +167,7 @@ class Call(Job):
             argument.buffer = buffer
             del argument.array
             storages.append(buffer._storage)
+        storages += [self._calls.make_room_to_load(iteration, packed) for packed in self.packed]
         self.arrivals = [*self.arrivals, *inputs.send_to_device(self._calls, iteration, storages)]
         self.args, self.kwargs = map_leaves(self._device_side, (self.args, self.kwargs))
 
@@ -136,6 +175,14 @@ class Call(Job):
         if type(leaf) is Argument:
             leaf = leaf.buffer
         return leaf._on(self.iteration.lane.device) if type(leaf) is Buffer else leaf
+
+    def give_up_upload(self, memory: object) -> bool:
+        buffers, memory_of = self.iteration.buffers, self.iteration.lane.backend.memory_of
+        for pool, buffer in buffers.items():
+            if memory_of(buffer._storage.device) is memory:
+                buffers.pop(pool)._storage.release()
+                return True
+        return False
 
     def begin(self) -> bool:
         if not (self.iteration.doomed or self.interest.lost) and self.future._begin():
@@ -147,6 +194,6 @@ class Call(Job):
         if error is not None:
             self._calls.fail(self.iteration, error, "kernel")
         self.result = result
-        self.args = self.arrivals = self.arrays = ()
+        self.args = self.arrivals = self.arrays = self.packed = ()
         del self.kwargs
         self._calls.end_task(self.iteration)

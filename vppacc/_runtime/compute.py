@@ -16,6 +16,7 @@ from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.future import Future
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Transfer
+from vppacc._runtime.loadable import Loadable, Packed
 from vppacc._runtime.run import Run
 from vppacc._runtime.states import COMPUTING
 from vppacc._runtime.storage import Resident, Storage
@@ -62,19 +63,22 @@ def _bind_nested(job: _RunJob, args: Sequence[Any], kwargs: dict[str, Any]) -> N
     """All arguments are checked before any is placed, so that a refusal changes nothing."""
     iteration = job.iteration
     storages: list[Storage] = []
-    map_leaves(partial(_check, iteration, storages), (args, kwargs))
+    packed: list[Packed] = []
+    args, kwargs = map_leaves(partial(_check, iteration, storages, packed), (args, kwargs))
+    storages += [job.run.make_room_to_load(iteration, each) for each in packed]
+    job.packed = packed
     job.arrivals = inputs.send_to_device(job.run, iteration, storages)
     job.args, job.kwargs = map_leaves(partial(_device_side, iteration.lane.device), (args, kwargs))
 
 
 class _RunJob(Job):
     run: Run
-    future: Future[Any]
 
     def begin(self) -> bool:
         if not self.iteration.doomed:
             return True
         self.future._drop()
+        self.packed = ()
         del self.future, self.args, self.kwargs, self.program
         self.run.end_task(self.iteration)
         return False
@@ -93,13 +97,14 @@ class _RunJob(Job):
         if error is not None:
             self.run.fail(self.iteration, error, "kernel")
         self.future._end(result, error)
+        self.packed = ()
         # An error's traceback leads to this job, which must then hold neither memory nor the error.
         del self.future, self.args, self.kwargs, self.program
         self.run.end_task(self.iteration)
 
 
-def _check(iteration: Iteration, storages: list[Storage], leaf: Any) -> Any:
-    """Refuse an argument, or list it if it is a buffer of the iteration."""
+def _check(iteration: Iteration, storages: list[Storage], packed: list[Packed], leaf: Any) -> Any:
+    """Refuse an argument, or list it if it is a buffer of the iteration or loads itself."""
     if type(leaf) is Buffer:
         if leaf._storage.claim is iteration:
             storages.append(leaf._storage)
@@ -110,6 +115,8 @@ def _check(iteration: Iteration, storages: list[Storage], leaf: Any) -> Any:
                 "That Buffer belongs to another iteration. Make buffers anew in each call of "
                 "the send body, or use resident_buf."
             )
+    elif isinstance(leaf, Loadable):
+        packed.append(leaf := Packed(leaf))
     elif hasattr(leaf, "__dlpack__") and not isinstance(leaf, DeviceBuffer | type):
         raise TypeError(
             "compute takes Buffers, not bare arrays. Wrap the array with user_buf, "

@@ -193,7 +193,8 @@ class Engine:
 
     # Resident buffers
 
-    def resident_buf(self, array: Any, sender: Claim | None) -> Buffer:
+    def resident_buf(self, array: Any, sender: Claim | None, lasting: bool = True) -> Buffer:
+        """One that is not `lasting` is freed when it is dropped, and has no host side."""
         array = pytorch.values_of(array)
         if not is_on_host(array):
             lane, array, written = self.borrow(array)
@@ -201,9 +202,9 @@ class Engine:
             array = array if lane.backend.xp is np else array.get()
         host = from_dlpack(array) if pytorch.is_tensor(array) else plain_array(array)
         host = host.astype(host.dtype.newbyteorder("="), copy=False)
-        return Buffer(self.shield.call(self._make_resident, host, sender))
+        return Buffer(self.shield.call(self._make_resident, host, sender, lasting))
 
-    def _make_resident(self, array: HostArray, sender: Claim | None) -> Resident:
+    def _make_resident(self, array: HostArray, sender: Claim | None, lasting: bool) -> Resident:
         pool = BufferPool(Direction.input, None, array.dtype, 0)
         self.budget.charge_resident(array.nbytes, sender)
         try:
@@ -211,7 +212,11 @@ class Engine:
         except BaseException:
             self.budget.refund_resident(array.nbytes)
             raise
-        self._residents.append(resident)
+        if lasting:
+            self._residents.append(resident)
+        else:
+            resident.staging = None
+            resident.refund = self.budget.refund_when_dropped(array.nbytes)
         return resident
 
     def _upload_everywhere(self, array: HostArray) -> tuple[HostArray, dict[Device, DeviceArray]]:

@@ -50,6 +50,8 @@ class Future(concurrent.futures.Future[T]):
     _result: Any = None
     _exception: BaseException | None = None
     _observers: _Observers | None = None
+    _note_taking: Callable[[], None] | None = None
+    """For a result with arrays on a GPU: what each thread that takes it must call."""
 
     def __init__(self, engine: object, cancellable: bool = False) -> None:
         self._engine = engine
@@ -74,6 +76,8 @@ class Future(concurrent.futures.Future[T]):
         if self._status is not FINISHED:
             self._wait(timeout)
         if self._exception is None:
+            if self._note_taking:
+                self._note_taking()
             return self._result  # type: ignore[no-any-return]
         try:
             raise self._exception

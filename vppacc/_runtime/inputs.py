@@ -1,4 +1,4 @@
-"""The way in: from files and borrowed arrays to the host side, and on to the device."""
+"""The way in: from files, arrays and `Loadable`s to the host side, and on to the device."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from vppacc._files.routes import BLOCK, Route
 from vppacc._runtime.file_ranges import WORTH_A_THREAD, count_routes, routing_for
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Arrival, Copy, Transfer
+from vppacc._runtime.loadable import Loadable
 from vppacc._runtime.meters import Recorder
 from vppacc._runtime.pipeline import Pipeline
-from vppacc._runtime.storage import FILES, MIRROR, PLACED, Storage
+from vppacc._runtime.storage import FILES, LOADED, MIRROR, PLACED, Storage
 from vppacc._runtime.threads import split_copy
 from vppacc._trace.ranges import ranged
 
@@ -29,6 +30,8 @@ _Landed: TypeAlias = list[tuple[int, int]]
 """The starts and sizes of the ranges of a buffer that went straight to the device."""
 _Step: TypeAlias = tuple[Callable[[], _Landed | None], int]
 """A read or a copy, and its bytes."""
+
+_FILLED_BY_READERS = (FILES, MIRROR, LOADED)
 
 
 def send_to_device(
@@ -46,7 +49,7 @@ def send_to_device(
             if storage.phase is not PLACED:
                 storage.place()
                 if storage.pool._uploads and storage.arrival is None:
-                    if storage.origin is FILES or storage.origin is MIRROR:
+                    if storage.origin in _FILLED_BY_READERS:
                         storage.arrival = _start_load(pipeline, iteration, storage)
                     if storage.arrival is None and storage.nbytes and not iteration.lane.unified:
                         filled.append(storage)
@@ -93,6 +96,8 @@ def _fill(recorder: Recorder, storage: Storage) -> list[_Step]:
     """Do the small parts of filling the host side, and return the large ones."""
     storage.stage()
     target = storage.staged_bytes(0, storage.nbytes)
+    if storage.loadable is not None:
+        return [(partial(_load, storage.loadable, target), storage.nbytes)]
     if (source := storage.borrowed) is None:
         return list(_file_steps(recorder, storage, target))
     target = target.view(source.dtype).reshape(source.shape)
@@ -101,6 +106,10 @@ def _fill(recorder: Recorder, storage: Storage) -> list[_Step]:
         return []
     pieces = split_copy(target, source, -(-storage.nbytes // PIECE))
     return [(partial(np.copyto, *piece), piece[0].nbytes) for piece in pieces]
+
+
+def _load(loadable: Loadable, memory: HostArray) -> None:
+    loadable.load(memory)  # whatever that returns must not be taken for ranges
 
 
 def _file_steps(recorder: Recorder, storage: Storage, target: HostArray) -> Iterator[_Step]:
@@ -147,7 +156,7 @@ def _batches(steps: list[_Step]) -> list[list[_Step]]:
     batches: list[list[_Step]] = []
     room = 0
     for step in steps:
-        if step[1] > room:
+        if step[1] > room or not batches:
             batches.append([])
             room = PIECE
         batches[-1].append(step)
@@ -204,7 +213,7 @@ class _Load:
             if not iteration.doomed:
                 begin = perf_counter()
                 nbytes = self._perform(batch)
-                counted = nbytes if self._storage.origin is FILES else 0
+                counted = 0 if self._storage.origin is MIRROR else nbytes
                 self._pipeline.recorder.read.add(begin, perf_counter(), iteration.index, counted)
         except BaseException as error:
             self._pipeline.fail(iteration, error, "read")

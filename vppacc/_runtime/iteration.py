@@ -15,8 +15,9 @@ from vppacc._memory.arguments import ShapeLike, whole_shape
 from vppacc._runtime.budget import Budget, Claim
 from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.lane import ForeignWrite, Lane, Transfer
+from vppacc._runtime.loadable import Packed
 from vppacc._runtime.pools import BufferPool
-from vppacc._runtime.storage import ARRAY, CHAIN, MIRROR, PLACED, POOL, Origin, Storage
+from vppacc._runtime.storage import ARRAY, CHAIN, LOADED, MIRROR, PLACED, POOL, Origin, Storage
 
 
 class Iteration(Claim):
@@ -140,6 +141,16 @@ class Iteration(Claim):
         storage = Storage(self, pool, ARRAY, array.shape, array.nbytes)
         storage.borrow_from_device(array, ForeignWrite(written))
         return self.add(storage)
+
+    def make_room_to_load(self, pool: BufferPool, packed: Packed) -> Storage:
+        """A buffer for an argument that loads itself, with both of its sides."""
+        self.budget.wait_for_room(self, packed.nbytes + packed.unpacked_nbytes)
+        storage = Storage(self, pool, LOADED, (packed.nbytes,), packed.nbytes)
+        storage.loadable = packed.loadable
+        self.add(storage)
+        storage.allocate_device_side(self)
+        self.charge(packed.unpacked_nbytes)
+        return storage
 
     def take_over(self, source: Iteration, pool: BufferPool, lane: Lane) -> Buffer:
         """Take a buffer from another accelerator's iteration. `lane` is ours on its device."""

@@ -9,6 +9,7 @@ from typing import Protocol, TypeAlias
 from vppacc._backends.interface import Event, Stream
 from vppacc._errors import DeviceError
 from vppacc._memory.device import Device
+from vppacc._memory.handouts import Backlog
 from vppacc._runtime.meters import Meter
 from vppacc._trace.ranges import ranged
 
@@ -25,6 +26,7 @@ class Lane:
         self.unified = self.backend.unified
         self.host_cache = device._host_cache
         self.device_cache = device._device_cache
+        self.backlog = Backlog(device._holds.handouts)
         # These two never wait for an event, so a slow job cannot hold up another's copies.
         self.upload = self.backend.create_stream()
         self.download = self.backend.create_stream()

@@ -8,16 +8,46 @@ from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
+from vppacc._backends import pytorch
+from vppacc._backends.host import from_dlpack
+from vppacc._errors import OutOfMemory
+from vppacc._runtime.arrays import is_foreign_array, is_on_host, map_leaves
 from vppacc._runtime.call import Interest
 from vppacc._runtime.engine import Engine
 from vppacc._runtime.future import Future
+from vppacc._runtime.loadable import Loadable
+from vppacc._runtime.submit import Calls
 
 _SLOW_SOURCE_S = 1e-3  # a result may be kept waiting for a source that is quicker than this
+
+
+def with_arrays_uploaded(calls: Calls, keywords: dict[str, Any]) -> Any:
+    """The keywords, with a resident buffer for each array, which lasts as long as they do."""
+    engine = calls.engine
+
+    def upload(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            if not is_foreign_array(leaf) or isinstance(leaf, Loadable):
+                return leaf
+            if is_on_host(leaf):
+                leaf = from_dlpack(pytorch.values_of(leaf))
+            elif engine.only_lane:
+                return leaf  # each call borrows it
+        try:
+            return engine.resident_buf(leaf, None, lasting=False)
+        except OutOfMemory:
+            calls.wait_for_those_so_far()  # they may hold the room, as a dropped map's can
+        return engine.resident_buf(leaf, None, lasting=False)
+
+    return map_leaves(upload, keywords)
 
 
 def in_order(
     submit: Callable[[Sequence[Any], dict[str, Any], Interest], Future[Any]],
     items: Iterator[Sequence[Any]],
+    keywords: dict[str, Any],
     engine: Engine,
 ) -> Iterator[Any]:
     """The results of a call for each of `items`, with at most `depth` outstanding.
@@ -38,7 +68,7 @@ def in_order(
                     asked_at = perf_counter()
                     args = next(items)
                     source_s = perf_counter() - asked_at
-                    futures.append(submit(args, {}, interest))
+                    futures.append(submit(args, keywords, interest))
             except Exception as error:
                 while futures:  # as with the built-in map, earlier items still give their results
                     yield futures.popleft().result()

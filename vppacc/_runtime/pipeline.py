@@ -13,9 +13,12 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 from vppacc._files.table import FileTable
+from vppacc._memory.arguments import plain_dtype
 from vppacc._memory.cache import spare_keepers
 from vppacc._runtime.budget import abandonment
 from vppacc._runtime.context import Stopwatch, here
@@ -23,6 +26,8 @@ from vppacc._runtime.engine import Engine, NoBody
 from vppacc._runtime.interrupts import Bell, Sleepers
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Lane
+from vppacc._runtime.loadable import Packed
+from vppacc._runtime.pools import BufferPool, Direction
 from vppacc._runtime.states import (
     AWAITING_RECEIVE,
     AWAITING_SYNC,
@@ -34,10 +39,12 @@ from vppacc._runtime.states import (
     SYNCING,
     State,
 )
+from vppacc._runtime.storage import BYTE, Storage
 from vppacc._runtime.threads import MOST_MOVERS, Workers
 
 _MOST_READERS = max(4, MOST_MOVERS)
 _MOST_WRITERS = 8
+_MOST_ROUNDING = 64  # an argument does not take a block that is more times its size than this
 
 
 class Scope(Stopwatch):
@@ -109,6 +116,7 @@ class Pipeline(ABC):
         self.files = FileTable()
         self.readers = Workers("reader", _MOST_READERS, engine.start_worker)
         self.writers = Workers("writer", _MOST_WRITERS, engine.start_worker)
+        self._pools: dict[tuple[int, np.dtype[Any]], BufferPool] = {}
         self._senders_bell: Bell = SimpleQueue()
         self._ended: dict[Lane, list[Iteration]] = {lane: [] for lane in engine.lanes}
         """The objects of ended iterations, to use again."""
@@ -119,6 +127,21 @@ class Pipeline(ABC):
         )
         self.budget.begin(self.recorder, self.live)
         spare_keepers.add(self.drop_spares)
+
+    def pool_for(self, position: int, dtype: np.dtype[Any], nbytes: int) -> BufferPool:
+        """The pool of an argument that comes with none: each position and dtype has its own."""
+        if (pool := self._pools.get((position, dtype))) is None:
+            native = plain_dtype(dtype.newbyteorder("="))
+            pool = self._pools[position, dtype] = BufferPool(Direction.input, None, native, 0)
+        if nbytes * _MOST_ROUNDING < pool._room:
+            pool._room = 0
+        return pool
+
+    def make_room_to_load(self, iteration: Iteration, packed: Packed) -> Storage:
+        pool = self.pool_for(len(iteration.buffers), BYTE, packed.nbytes)
+        storage = iteration.make_room_to_load(pool, packed)
+        packed.data = storage.device
+        return storage
 
     def drop_spares(self) -> None:
         """Let the caches have the memory that no iteration is using. Any thread may call it."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from sys import getrefcount
 from typing import Any
 
@@ -12,7 +14,8 @@ from vppacc._backends import bfloat16, pytorch
 from vppacc._backends.host import HostArray, from_dlpack, host_view
 from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._memory.cache import Lease
-from vppacc._runtime.arrays import is_foreign_array, map_leaves
+from vppacc._runtime.arrays import is_foreign_array, map_fields, map_leaves
+from vppacc._runtime.device_results import DeviceResults, OnDevice
 from vppacc._runtime.lane import Copy, Lane, Transfer
 from vppacc._runtime.meters import Recorder
 
@@ -62,14 +65,17 @@ class Results:
     The copies go on the job's own stream, since the unit's next job may change these arrays.
     """
 
-    __slots__ = ("_copies", "_lane", "_recorder", "_tree", "transfer")
+    __slots__ = ("_copies", "_lane", "_recorder", "_stream", "_tree", "staying", "transfer")
 
     def __init__(
         self, lane: Lane, stream: Stream, recorder: Recorder, index: int, result: Any
     ) -> None:
         self._lane = lane
         self._recorder = recorder
+        self._stream = stream
         self._copies: list[Copy] = []
+        self.staying: DeviceResults | None = None
+        """The arrays that are not to be downloaded, if there are any."""
         self._tree = map_leaves(self._fetch, result)
         self.transfer = (
             Transfer(stream, self._copies, recorder.download, index) if self._copies else None
@@ -89,6 +95,22 @@ class Results:
 
         return map_leaves(hand_over, self._tree) if self.transfer else self._tree
 
+    def collect_with_staying(
+        self, pinned: PinnedResults, give_up_upload: Callable[[object], bool], depth: int
+    ) -> Any:
+        """`collect`, for a result with arrays that stay. `DeviceResults.take_over` has the rest."""
+        staying, self._tree = self.staying, self.collect(pinned)
+        assert staying
+        self._copies.clear()  # a downloaded array may share its memory with one that stays
+        staying.take_over(give_up_upload, depth)
+        return map_leaves(partial(map_fields, staying.fill), self._tree)
+
+    def _note_if_marked(self, leaf: Any) -> Any:
+        if type(leaf) is not OnDevice:
+            return leaf
+        self.staying = self.staying or DeviceResults(self._lane, self._stream)
+        return self.staying.note(leaf)
+
     def _fetch(self, leaf: Any) -> Any:
         backend = self._lane.backend
         if isinstance(leaf, np.ndarray):
@@ -98,7 +120,7 @@ class Results:
         if type(leaf) is backend.xp.ndarray and leaf.data.device_id == backend.index:
             return self._download(leaf)
         if not is_foreign_array(leaf):
-            return leaf
+            return map_fields(self._note_if_marked, leaf) if OnDevice.ever_made else leaf
         leaf = pytorch.values_of(leaf)
         if borrowed := self._lane.device._borrow(leaf):
             return self._download(borrowed[0])

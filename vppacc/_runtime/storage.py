@@ -18,6 +18,7 @@ from vppacc._files.file import File
 from vppacc._memory.device import Device
 from vppacc._runtime.budget import Claim
 from vppacc._runtime.lane import Arrival, Copy
+from vppacc._runtime.loadable import Loadable
 from vppacc._runtime.pools import BufferPool
 from vppacc._runtime.states import RECEIVING
 
@@ -46,10 +47,12 @@ class Origin(enum.Enum):
     """It is a copy of the caller's array, which is strided or not pinned."""
     CHAIN = enum.auto()
     """Another accelerator handed it over."""
+    LOADED = enum.auto()
+    """An argument of the user's fills it."""
 
 
 GROWING, SIZED, PLACED = Phase
-POOL, FILES, ARRAY, MIRROR, CHAIN = Origin
+POOL, FILES, ARRAY, MIRROR, CHAIN, LOADED = Origin
 
 
 class Tie(NamedTuple):
@@ -74,12 +77,14 @@ class Storage:
     """For the dummy output, which is as large as the iteration's largest input: its bytes."""
     borrowed: HostArray | None = None
     """The caller's own array."""
+    loadable: Loadable | None = None
     arrival: Arrival | None = None
     fetched: HostArray | None = None
     """A small output's bytes, which were copied ahead of the sync callback."""
     host_is_current = False
     """Whether it is an input that came by way of the host, so that a sync has nothing to copy."""
-    _handed_out = False
+    _handed_out = _device_handed_out = False
+    _device_is_callers = False
 
     def __init__(
         self, claim: Claim | None, pool: BufferPool, origin: Origin, shape: Shape, nbytes: int
@@ -167,7 +172,7 @@ class Storage:
     def borrow_from_device(self, array: DeviceArray, arrival: Arrival) -> None:
         self.fix_size(staged=False)
         self.device, self.device_address = array, self.owner().lane.backend.address(array)
-        self.arrival = arrival
+        self.arrival, self._device_is_callers = arrival, True
 
     def stage(self) -> HostArray:
         """The contiguous host side, which is allocated at its first need."""
@@ -266,6 +271,30 @@ class Storage:
             set_writable(array, True)
         return array
 
+    def hand_out_device_side(self) -> tuple[DeviceArray, int]:
+        """The device side and its address. Of the caller's own array, they are a copy's."""
+        claim = self.owner()
+        if self.phase is not PLACED:
+            raise UsageError("That buffer never reached the device. Pass it to compute first.")
+        if claim.lane.unified and self.origin is ARRAY and self.borrowed is not None:
+            return self._copy_device_side(claim)
+        if self._device_is_callers:
+            return self._copy_device_side(claim)
+        self._device_handed_out = True
+        self._handed_out |= claim.lane.unified
+        return self.device, self.device_address
+
+    def _copy_device_side(self, claim: Claim) -> tuple[DeviceArray, int]:
+        """A new device side with the same bytes, after the caller's queued work on the old one."""
+        backend = claim.lane.backend
+        array, address = claim.budget.allocate(claim, self.pool, self.shape, self.nbytes, False)
+        stream = backend.caller_stream()
+        try:
+            backend.copy(address, self.device_address, self.nbytes, stream)
+        finally:
+            stream.synchronize()
+        return array, address
+
     # Its end
 
     def pass_on(self, heir: Claim) -> None:
@@ -274,6 +303,11 @@ class Storage:
         heir.budget.wait_for_room(heir, self.nbytes)
         if self.staging is not None and (self._handed_out or self.borrowed is not None):
             self._part_from_callers_array(self.staging, heir)
+        if self._device_handed_out and not heir.lane.unified:
+            self.device, self.device_address = self._copy_device_side(heir)
+            if self.pool._is_input and isinstance(self.device, np.ndarray):
+                set_writable(self.device, False)
+        self._device_handed_out = False
         heir.charge(self.nbytes)
         claim.refund(self.nbytes)
         self.claim, self.origin = heir, CHAIN
@@ -292,7 +326,7 @@ class Storage:
     def release(self) -> None:
         """Let go of the memory. It returns to its cache once no array is over it."""
         self.claim = self.staging = self.device = self.borrowed = None
-        self.arrival = self.fetched = self.size_rule = None
+        self.arrival = self.fetched = self.size_rule = self.loadable = None
         self.ties = ()
 
     def become_spare(self) -> bool:
@@ -327,13 +361,16 @@ class Storage:
                 return False
             set_writable(staging, True)
         self.claim, self.phase = claim, SIZED
-        self.host_is_current = self._handed_out = False
+        self.host_is_current = self._handed_out = self._device_handed_out = False
         claim.charge(self.nbytes)
         return True
 
 
 class Resident(Storage):
     """A read-only array that stays on every device of an accelerator."""
+
+    refund: object = None
+    """For a keyword of `map`: takes its bytes out of the budget when it is dropped."""
 
     def __init__(self, pool: BufferPool, host: HostArray, copies: dict[Device, DeviceArray]):
         super().__init__(None, pool, POOL, host.shape, host.nbytes)

@@ -6,32 +6,31 @@ waits for a place and for memory as a send body would, and sends it the same way
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import warnings
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from vppacc._backends.host import HostArray, host_view, ordinary_array
 from vppacc._errors import DeviceError, OutOfMemory
 from vppacc._exiting import at_exit
-from vppacc._memory.arguments import plain_dtype
 from vppacc._runtime.call import NOT_RUN, Call, Interest
 from vppacc._runtime.engine import Engine
 from vppacc._runtime.future import Future
 from vppacc._runtime.interrupts import Sleepers
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.pipeline import Pipeline
-from vppacc._runtime.pools import BufferPool, Direction
+from vppacc._runtime.pools import BufferPool
 from vppacc._runtime.threads import Copier
 from vppacc._runtime.unit import Program
 
-_MOST_ROUNDING = 64  # an argument does not take a block that is more times its size than this
+_EXIT_GRACE_S = 1.0
 
 
 class Calls(Pipeline):
@@ -46,7 +45,6 @@ class Calls(Pipeline):
         self._unended: dict[Call, Future[Any]] = {}
         self._idle_sleepers = Sleepers()
         self._inbox: SimpleQueue[Call | None] = SimpleQueue()
-        self._pools: dict[tuple[int, np.dtype[Any]], BufferPool] = {}
         self._copier = Copier()
         self._sender: threading.Thread | None = engine.start_worker("submit", self._send_all)
         engine.on_stop.add(self.stop)
@@ -83,6 +81,8 @@ class Calls(Pipeline):
             del self._unended[call]
             self._idle_sleepers.wake()
             return None
+        if call.loan and call.loan.is_in_use:
+            call.loan.borrower = future
         recorder = self.recorder
         index = call.index = recorder.iterations
         recorder.iterations, recorder.end = index + 1, None
@@ -98,7 +98,9 @@ class Calls(Pipeline):
         engine, has_place = self.engine, self._has_places_for_all()
         for position, argument in enumerate(call.arrays):
             source = argument.array
-            pool = argument.pool = self._pool_for(position, source)
+            pool = argument.pool = self.pool_for(position, source.dtype, source.nbytes)
+            if argument.is_lent:
+                continue
             if has_place:
                 copy, argument.address = self._staging_for(pool, source)
             else:
@@ -122,16 +124,6 @@ class Calls(Pipeline):
         calls += self._being_copied.copy()
         return len(calls) <= depth and self.budget.could_take(sum(call.nbytes for call in calls))
 
-    def _pool_for(self, position: int, array: HostArray) -> BufferPool:
-        """Each of a call's arrays has a pool of its own, as it would have in a run."""
-        key = position, array.dtype
-        if (pool := self._pools.get(key)) is None:
-            dtype = plain_dtype(array.dtype.newbyteorder("="))
-            pool = self._pools[key] = BufferPool(Direction.input, None, dtype, 0)
-        if array.nbytes * _MOST_ROUNDING < pool._room:
-            pool._room = 0
-        return pool
-
     def _staging_for(self, pool: BufferPool, array: HostArray) -> tuple[HostArray, int]:
         cache, nbytes = self.engine.staging_lane.host_cache, array.nbytes
         room = self.budget.room_for(pool, nbytes)
@@ -148,12 +140,18 @@ class Calls(Pipeline):
         """Cancel those that have not begun. Returns how many had yet to give a wanted result."""
         count = 0
         for call, future in self._unended.copy().items():
-            count += not (future.done() or call.interest.lost)
+            count += not (future.done() or call.interest.lost or call.loan)
             future.cancel()
         return count
 
-    def wait_until_idle(self) -> None:
-        self._idle_sleepers.sleep_until(lambda: not self._unended)
+    def wait_until_idle(self, timeout: float | None = None) -> None:
+        self._idle_sleepers.sleep_until(lambda: not self._unended, timeout)
+
+    def wait_for_those_so_far(self) -> None:
+        """Unlike `wait_until_idle`, it ends even while other threads go on submitting."""
+        for future in self._unended.copy().values():
+            with contextlib.suppress(CancelledError):
+                future.exception()
 
     # On the runtime's threads
 
@@ -165,7 +163,7 @@ class Calls(Pipeline):
 
     def _send(self, call: Call) -> None:
         if call.interest.lost or call.future.cancelled():
-            call.args = call.arrays = ()
+            call.args = call.arrays = call.packed = ()
             del call.kwargs
             self._finish(call)
             return
@@ -241,9 +239,14 @@ os.register_at_fork(after_in_child=_all_calls.clear)
 
 
 @at_exit
-def _warn_at_exit() -> None:
+def _stop_at_exit() -> None:
     for reference in _all_calls.copy():
-        if (calls := reference()) and (count := calls.cancel()):
+        if not (calls := reference()):
+            continue
+        count = calls.cancel()
+        # Python cuts a daemon thread off at exit, which aborts the process if that is in PyTorch.
+        calls.wait_until_idle(_EXIT_GRACE_S)
+        if count:
             warnings.warn(
                 f"The program ends before {count:,} of the calls submitted to {calls.engine.name}. "
                 "Wait for their futures, or use the accelerator in a with block.",

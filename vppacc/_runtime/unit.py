@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from vppacc._backends.interface import Event, Stream
+from vppacc._runtime.arrays import map_leaves
 from vppacc._runtime.context import here
+from vppacc._runtime.future import Future
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Arrival, Lane, Transfer
+from vppacc._runtime.loadable import Packed, unpacked
 from vppacc._runtime.results import PinnedResults, Results, is_new_array
 from vppacc._runtime.shared_core import SharedCore
 from vppacc._runtime.watching import InputWatch
@@ -53,7 +57,10 @@ class Job(ABC):
     iteration: Iteration
     args: Sequence[Any]
     kwargs: dict[str, Any]
+    future: Future[Any]
     arrivals: Sequence[Arrival] = ()
+    packed: Sequence[Packed] = ()
+    """Those of its arguments that load themselves."""
 
     def run_on(self, unit: ComputeUnit) -> None:
         try:
@@ -72,6 +79,15 @@ class Job(ABC):
     @abstractmethod
     def begin(self) -> bool:
         """Whether the job is still wanted. If not, it has ended."""
+
+    def unpack(self) -> None:
+        unpack = partial(unpacked, self.program.accelerator)
+        self.packed = ()
+        self.args, self.kwargs = map_leaves(unpack, (self.args, self.kwargs))
+
+    def give_up_upload(self, memory: object) -> bool:
+        """Let go of a buffer that only this job had, if `memory` is one, and say whether it is."""
+        return False
 
     def queue_download(self, stream: Stream, kernel_end: Event) -> Transfer | None:
         """Queue the copy of its iteration's outputs, if that waits for nothing but this job."""
@@ -141,14 +157,16 @@ class ComputeUnit:
     def call_on_host(self, job: Job) -> Any:
         recorder, index = job.iteration.budget.recorder, job.iteration.index
         start = perf_counter()
+        if job.packed:
+            job.unpack()
         returned = [job.program.accelerator.kernel(*job.args, **job.kwargs)]
         recorder.kernel.add(start, perf_counter(), index, 0, self.stream)
         if returned[0] is None or is_new_array(returned):
             return returned[0]
-        results = Results(self.lane, self.stream, recorder, index, returned[0])
+        results = Results(self.lane, self.stream, recorder, index, returned.pop())
         if results.transfer:  # a `DeviceBuffer` was copied, which on `cpu` is done at once
             results.transfer.note_ended()
-        return results.collect(self._pinned)
+        return self._hand_over(job, results) if results.staying else results.collect(self._pinned)
 
     @ranged(lambda _, job: ("kernel", job.iteration.index))
     def call_on_stream(self, job: Job) -> Any:
@@ -161,6 +179,8 @@ class ComputeUnit:
             start = stream.record() if guess is None else None
             with self._cache_giving_way():
                 called_at = perf_counter()
+                if job.packed:
+                    job.unpack()
                 if self._watch:
                     result = self._watch.call(job.program.accelerator, job.args, job.kwargs)
                 else:
@@ -170,6 +190,7 @@ class ComputeUnit:
                 end = stream.record() if start else stream._record_untimed()
                 if result is not None:
                     results = Results(self.lane, stream, recorder, index, result)
+                    del result  # or an array that is to stay on the device would seem shared
             download = job.queue_download(self.download, end)
             if results and results.transfer:
                 results.transfer.wait()
@@ -187,4 +208,16 @@ class ComputeUnit:
         else:
             meter.add_guess(guess or 0.0)
             meter.note_host_time(perf_counter() - called_at)
-        return results.collect(self._pinned) if results else None
+        if results is None:
+            return None
+        return self._hand_over(job, results) if results.staying else results.collect(self._pinned)
+
+    def _hand_over(self, job: Job, results: Results) -> Any:
+        """Collect a result that has arrays which stay on the device."""
+        assert results.staying
+        job.args, job.kwargs = (), {}
+        depth = job.iteration.budget.depth
+        with self._cache_giving_way():
+            result = results.collect_with_staying(self._pinned, job.give_up_upload, depth)
+        job.future._note_taking = results.staying.taking
+        return result

@@ -1,0 +1,232 @@
+"""`on_device` and `get_buf(on_device=True)`: what is handed over, what is copied, and for whom."""
+
+import collections
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+
+import vppacc as vpp
+from tests.runtime.kit import Caller, copy, filled, identity, increment, numbers, pools, run
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    data: object
+    label: object = "label"
+
+
+def address(array):
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def handed_over(make):
+    """A kernel that leaves `make(...)` on the device, and says where that was."""
+
+    def kernel(*args, **kwargs):
+        array = make(*args, **kwargs)
+        return vpp.on_device(array), address(array)
+
+    return kernel
+
+
+def test_only_what_is_not_marked_is_downloaded(acc):
+    def kernel(x):
+        doubled = x + x
+        return {"stays": vpp.on_device(doubled), "comes": doubled[:2]}, address(doubled)
+
+    result, where = acc.submit(kernel, numbers(1000)).result()
+    assert (type(result["stays"]), type(result["comes"])) == (acc.xp.ndarray, np.ndarray)
+    assert result["stays"].tolist() == list(range(0, 2000, 2)) and result["comes"][1] == 2
+    assert address(result["stays"]) == where
+    assert acc.stats().bytes_to_host == (0 if acc.device.unified_memory else 8)
+
+
+def test_a_marked_value_keeps_its_structure(acc):
+    def kernel(x):
+        tree = [Pair(x, "text"), {"inner": Record(vpp.on_device(x[1:]), None)}]
+        return vpp.on_device(tree), Record(vpp.on_device(x[:0]))
+
+    ([pair, mapping], record) = acc.submit(kernel, numbers(3)).result()
+    assert (type(pair), pair.right, record.label) == (Pair, "text", "label")
+    arrays = [pair.left, mapping["inner"].data, record.data]
+    assert [(type(x), x.tolist()) for x in arrays] == [
+        (acc.xp.ndarray, values) for values in ([0, 1, 2], [1, 2], [])
+    ]
+
+
+def test_host_arrays_and_scalars_become_device_arrays_but_text_does_not(acc):
+    values = numbers(2), np.int32(7), acc.device.upload(numbers(1)), np.array(["a"]), 7
+    *arrays, text, number = acc.submit(lambda: vpp.on_device(values)).result()
+    assert [(type(x), x.tolist()) for x in arrays] == [
+        (acc.xp.ndarray, values) for values in ([0, 1], 7, [0])
+    ]
+    assert (type(text), text.tolist(), number) == (np.ndarray, ["a"], 7)
+
+
+@pytest.mark.parametrize("count", [6, 60_000])
+@pytest.mark.parametrize(
+    "make",
+    [identity, lambda x: x[::-2], lambda x: x.reshape(2, -1).T, lambda x: (x + x)[1:]],
+    ids=["uploaded", "reversed", "transposed", "made"],
+)
+def test_what_the_call_uploaded_or_made_is_handed_over_without_a_copy(acc, make, count):
+    kept = [acc.submit(handed_over(make), numbers(count, start)).result() for start in range(12)]
+    acc.close()
+    for start, (array, where) in enumerate(kept):
+        assert address(array) == where
+        assert array.tolist() == make(numbers(count, start)).tolist()
+        array[...] = 0  # it is the caller's to write
+
+
+def test_views_of_one_new_array_still_share_it(acc):
+    def kernel(x):
+        doubled = x + x
+        return vpp.on_device((doubled, doubled[1:]))
+
+    whole, tail = acc.submit(kernel, numbers(3)).result()
+    assert address(tail) == address(whole) + 4
+
+
+def test_a_broadcast_array_gets_items_of_its_own(acc):
+    array = acc.submit(lambda x: vpp.on_device(acc.xp.broadcast_to(x, 3)), numbers(1)).result()
+    array[0] = 5
+    assert array.tolist() == [5, 0, 0]
+
+
+SHARED = ["state", "attribute", "kept argument", "resident", "keyword", "borrowed", "by DLPack"]
+
+
+@pytest.mark.parametrize("count", [4, 40_000])
+@pytest.mark.parametrize("kind", SHARED)
+def test_what_something_else_can_reach_is_copied(device, kind, count):
+    class Sharing(vpp.VPP_ACC):
+        SEQUENTIAL = True
+
+        def kernel(self, x, given=None):
+            if self.state is None:
+                self.state = x if kind == "kept argument" else x.copy()
+            shared = {"attribute": self.table, "by DLPack": self.xp.from_dlpack(self.state)}
+            array = shared.get(kind, self.state if given is None else given)
+            return vpp.on_device(array[1:])
+
+    with Sharing(device) as acc:
+        acc.table = acc.xp.asarray(numbers(count))
+        make = {"resident": acc.resident_buf, "keyword": identity, "borrowed": acc.device.upload}
+        given = make[kind](numbers(count)) if kind in make else None
+        for _ in range(2):
+            for array in acc.map([numbers(count)] * 2, given=given):
+                assert array[:3].tolist() == [1, 2, 3]
+                array.fill(-1)
+                acc.device.synchronize()
+        del acc.table
+
+
+def test_results_count_against_neither_depth_nor_the_limit(device):
+    with Caller(device, depth=2, memory_limit=8000) as acc:
+        kept = list(acc.map(itertools.repeat(vpp.on_device), (numbers(1000, n) for n in range(30))))
+    assert [int(array[0]) for array in kept] == list(range(30))
+
+
+def test_a_jobs_future_in_a_run_gives_a_copy_of_a_buffer(acc):
+    [pool], futures = pools(acc, vpp.input), []
+
+    def send(value):
+        futures.append(acc.compute(vpp.on_device, filled(acc, pool, [value])))
+
+    def receive():
+        futures[acc.get_buf(pool)[0]].result().fill(-1)
+        return acc.get_buf(pool, on_device=True).tolist()
+
+    assert run(acc, range(20), send, receive) == [[value] for value in range(20)]
+
+
+def test_an_array_of_another_gpu_is_refused(gpu):
+    with Caller("cuda:0") as acc, pytest.raises(vpp.UsageError, match="not on the job's device"):
+        elsewhere = vpp.get_device("cuda:1").allocate(4).array
+        acc.submit(lambda: vpp.on_device(elsewhere)).result()
+
+
+class TestGetBuf:
+    @pytest.mark.parametrize("direction", [vpp.remote, vpp.output, vpp.bidirectional])
+    def test_it_gives_the_device_side_to_keep(self, acc, direction):
+        src, dst = pools(acc, vpp.input, direction)
+
+        def send(start):
+            acc.compute(increment, filled(acc, src, numbers(3, start)), acc.alloc_buf(dst, 3))
+
+        kept = run(
+            acc, range(30), send, lambda: [acc.get_buf(p, on_device=True) for p in (src, dst)]
+        )
+        if direction is vpp.remote:
+            assert acc.stats().bytes_to_host == 0
+        acc.close()
+        for start, (given, made) in enumerate(kept):
+            assert type(given) is type(made) is acc.xp.ndarray
+            given += 1
+            assert given.tolist() == made.tolist() == numbers(3, start + 1).tolist()
+
+    def test_it_gives_a_file_that_never_had_a_host_side(self, acc, tmp_path):
+        numbers(50_000).tofile(tmp_path / "in")
+        pool = acc.create_bufpool(vpp.input, vpp.p2p, dtype=np.int32)
+        acc.send_each([0], lambda _: acc.compute(len, acc.file_buf(pool, tmp_path / "in")))
+        got = []
+        assert acc.receive_one_in_order(lambda: got.append(acc.get_buf(pool, on_device=True)))
+        assert got[0].tolist() == list(range(50_000))
+
+    @pytest.mark.parametrize("lend", ["host", "device"])
+    def test_it_copies_the_callers_own_array(self, acc, lend):
+        [pool] = pools(acc, vpp.input)
+        mine = numbers(3) if lend == "host" else acc.device.upload(numbers(3))
+
+        def send(_):
+            acc.compute(len, acc.user_buf(pool, mine))
+
+        def receive():
+            array = acc.get_buf(pool, on_device=True)
+            seen = array.tolist()
+            array.fill(-1)
+            return seen
+
+        assert run(acc, range(3), send, receive) == [[0, 1, 2]] * 3
+
+    def test_the_next_accelerator_of_a_chain_does_not_overwrite_it(self, acc):
+        src, middle = pools(acc, vpp.input, vpp.remote)
+        kept, passed = [], []
+
+        def take():
+            kept.append(acc.get_buf(middle, on_device=True))
+            buffer = acc.transfer_buf(middle)
+            passed.append(second.compute(lambda x: (increment(x, x), x)[1], buffer))
+
+        def send(start):
+            acc.compute(copy, filled(acc, src, numbers(2, start)), acc.alloc_buf(middle, 2))
+
+        with Caller(acc.device) as second:
+            acc.send_each(range(5), send)
+            second.send_while(lambda: acc.receive_one_in_order(take))
+            second.receive_all()
+        assert [array.tolist() for array in kept] == [[n, n + 1] for n in range(5)]
+        assert [job.result().tolist() for job in passed] == [[n + 1, n + 2] for n in range(5)]
+
+    def test_a_buffer_that_no_job_had_is_refused(self, acc):
+        [pool] = pools(acc, vpp.input)
+
+        def send(_):
+            filled(acc, pool, [1])
+            acc.compute(int)
+
+        with pytest.raises(vpp.UsageError, match="never reached the device"):
+            run(acc, [0], send, lambda: acc.get_buf(pool, on_device=True))
+
+
+def test_the_property_check_compares_results_that_stay(device):
+    testing = pytest.importorskip("vppacc.testing")
+
+    class Staying(vpp.VPP_ACC):
+        kernel = staticmethod(vpp.on_device)
+
+    testing.check(Staying, identity, testing.batches(), devices=device, max_examples=3)

@@ -1,0 +1,138 @@
+"""Arguments that load themselves."""
+
+import dataclasses
+import itertools
+import json
+import threading
+
+import numpy as np
+import pytest
+
+import vppacc as vpp
+from tests.runtime.kit import PATIENCE_S, Caller, copy, identity, numbers, pools, run
+
+
+@dataclasses.dataclass
+class Ramp(vpp.Loadable):
+    count: int
+    start: int = 0
+    on_load: object = int
+    on_unpack: object = int
+    unpacked_nbytes: int = 0
+
+    @property
+    def nbytes(self):
+        return 4 * self.count
+
+    def load(self, memory):
+        self.on_load()
+        memory.view(np.int32)[:] = numbers(self.count, self.start)
+        return self.nbytes  # as `readinto` would
+
+    def unpack(self, data, acc):
+        self.on_unpack()
+        assert isinstance(data, acc.xp.ndarray)
+        return data.view(np.int32)
+
+
+class Text(vpp.Loadable):
+    def __init__(self, text):
+        self.text, self.nbytes = text, len(text)
+
+    def load(self, memory):
+        assert memory.ctypes.data % 256 == 0 or not self.text
+        memory.data[:] = self.text
+
+
+def failing():
+    raise OSError("the disk is gone")
+
+
+@pytest.mark.parametrize("count", [0, 3, 300_000])
+def test_it_is_an_argument_of_every_form(acc, count):
+    expected = numbers(count, 5).tolist()
+    ramp = Ramp(count, 5)
+    assert acc.submit(identity, ramp).result().tolist() == expected
+    nested = next(acc.map([identity], value={"a": [numbers(2), ramp, Text(b"ab")]}))
+    assert [x.tolist() for x in nested["a"]] == [[0, 1], expected, [97, 98]]
+    [(fetched,)] = vpp.prefetch([(ramp,)], acc.device)
+    assert (type(fetched), fetched.tolist()) == (acc.xp.ndarray, expected)
+    [dst] = pools(acc, vpp.output)
+
+    def send(_):
+        acc.compute(copy, ramp, acc.alloc_buf(dst, count))
+        acc.compute(len, ramp)
+
+    assert run(acc, range(3), send, lambda: acc.get_buf(dst).tolist()) == [expected] * 3
+
+
+def test_loads_run_at_once_on_readers_and_unpacking_on_the_jobs_stream(acc):
+    together, loaders, streams = threading.Barrier(3), set(), []
+
+    def on_load():
+        loaders.add(threading.current_thread().name)
+        together.wait(PATIENCE_S)
+
+    ramps = [Ramp(2, n, on_load, lambda: streams.append(acc.stream)) for n in range(3)]
+    assert [x[0] for x in acc.map(itertools.repeat(identity), ramps)] == [0, 1, 2]
+    assert len(streams) == 3 and all("reader" in name for name in loaders)
+
+
+def test_it_shows_in_the_stats_and_in_a_trace(acc, tmp_path):
+    with vpp.trace(tmp_path / "trace.json"):
+        list(acc.map(itertools.repeat(len), [Ramp(1000)] * 4))
+    stats = acc.stats()
+    assert stats.bytes_read == 16_000
+    assert stats.bytes_to_device == (0 if acc.device.unified_memory else 16_000)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(event["ph"] == "X" and event["name"].startswith("read") for event in events) == 4
+
+
+def test_it_counts_against_the_memory_limit(device):
+    with Caller(device, memory_limit=10_000, depth=8) as acc:
+        ramps = [Ramp(500, unpacked_nbytes=2500)] * 20
+        assert list(acc.map(itertools.repeat(len), ramps)) == [500] * 20
+        assert 4500 <= acc.stats().peak_bytes <= 9000
+        for too_large in (Ramp(2501, 0, failing), Ramp(1, 0, failing, unpacked_nbytes=10_000)):
+            with pytest.raises(vpp.OutOfMemory, match="memory_limit"):
+                acc.submit(len, too_large).result()
+            with pytest.raises(vpp.OutOfMemory, match="memory_limit"):
+                run(acc, [too_large], lambda ramp: acc.compute(len, ramp))
+
+
+@pytest.mark.parametrize(("step", "stage"), [("on_load", "read"), ("on_unpack", "kernel")])
+def test_it_fails_as_any_stage_does(acc, step, stage):
+    ramps = [Ramp(2), Ramp(2, **{step: failing}), Ramp(2)]
+    futures = [acc.submit(len, ramp) for ramp in ramps]
+    assert [type(future.exception()) for future in futures] == [type(None), OSError, type(None)]
+    fetched = vpp.prefetch(ramps, acc.device)
+    assert len(next(fetched)) == 2
+    with pytest.raises(OSError, match="disk is gone"):
+        next(fetched)
+    received = []
+    acc.send_each(ramps, lambda ramp: acc.compute(len, ramp))
+    acc.receive_all(lambda: received.append(True))
+    with pytest.raises(OSError, match=f"in the {stage} stage of iteration 1"):
+        acc.join()
+    assert received == [True]
+
+
+@pytest.mark.parametrize(("count", "error"), [(-1, ValueError), (1.5, TypeError)])
+def test_a_bad_size_is_refused_at_the_call(count, error):
+    with Caller() as acc, pytest.raises(error, match=r"Ramp\.nbytes"):
+        acc.submit(len, Ramp(count))
+
+
+def test_an_object_that_only_looks_like_one_arrives_as_itself():
+    class Lookalike:
+        nbytes, load = 4, failing
+
+    with Caller() as acc:
+        assert type(acc.submit(identity, Lookalike()).result()) is Lookalike
+
+
+def test_it_is_loaded_into_pinned_memory_and_never_copied(gpu):
+    with Caller("cuda") as acc, gpu.record() as log:
+        array = acc.submit(vpp.on_device, Ramp(100_000)).result()
+    assert [op.kind for op in log.operations if op.nbytes] == ["upload"]
+    assert not log.pageable_copies and array[-1] == 99_999

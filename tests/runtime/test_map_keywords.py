@@ -1,0 +1,67 @@
+"""The keywords of `map`, which go to every call."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import vppacc as vpp
+from tests.runtime.kit import PATIENCE_S, Caller, numbers
+
+
+class Lookup(vpp.VPP_ACC):
+    def kernel(self, /, index, table, **others):
+        return table[index], self.device.name, others
+
+
+def test_every_call_gets_them_as_they_were_at_the_map(device):
+    table = numbers(5)
+    with Lookup(device) as acc:
+        results = acc.map(range(5), table=table, self="any name", nested={"a": [table[:1], 7]})
+        table[:] = -1
+        for index, (value, _, others) in enumerate(results):
+            assert (value, others["self"], others["nested"]["a"][0][0]) == (index, "any name", 0)
+    assert index == 4
+
+
+@pytest.mark.parametrize("devices", ["emu", "emu:0,emu:1", "cpu,emu"])
+def test_an_array_is_uploaded_once_for_each_device(devices):
+    with Lookup(devices) as acc:
+        results = list(acc.map(range(50), table=numbers(1000)))
+        assert [value for value, *_ in results] == list(range(50))
+        assert acc.stats().bytes_to_device == 4000 * devices.count("emu")
+
+
+@pytest.mark.parametrize("devices", [["cuda:0"], ["cuda:0", "cuda:1"]])
+def test_a_device_array_ties_no_call_to_its_device(gpu, devices):
+    with Lookup(devices) as acc:
+        results = list(acc.map(range(20), table=acc.xp.asarray(numbers(20))))
+        assert [value for value, *_ in results] == list(range(20))
+        assert sorted({name for _, name, _ in results}) == devices
+        assert len(devices) > 1 or not acc.stats().bytes_to_device
+
+
+def test_they_count_against_the_limit_only_while_their_map_lives(device):
+    with Lookup(device, memory_limit=6000) as acc:
+        for _ in range(3):
+            assert len(list(acc.map(range(3), table=numbers(1000)))) == 3
+            acc.map(range(3), table=numbers(1000))  # one that never starts
+            next(acc.map(range(3), table=numbers(1000)))  # and one that is left early
+        alive = acc.map(range(3), table=numbers(1000))
+        with pytest.raises(vpp.OutOfMemory, match="resident buffers 4,000"):
+            acc.map(range(3), table=numbers(1000))
+        assert next(alive)[0] == 0 and acc.stats().peak_bytes == 4000
+
+
+def test_they_wait_for_the_room_that_earlier_calls_hold(device):
+    began, may_end = threading.Event(), threading.Event()
+    with Caller(device, memory_limit=6000) as acc:
+        acc.submit(lambda _: began.set() or may_end.wait(PATIENCE_S), numbers(1000))
+        assert began.wait(PATIENCE_S)
+        threading.Timer(0.05, may_end.set).start()
+        assert list(acc.map([lambda x: len(x)], x=numbers(1000))) == [1000]
+
+
+def test_an_array_that_no_device_holds_is_refused_at_once():
+    with Lookup() as acc, pytest.raises(TypeError, match="cannot hold object"):
+        acc.map([], table=np.array([None]))
