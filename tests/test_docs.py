@@ -12,7 +12,7 @@ from tests.support import ROOT, run_python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC_MODULES = ["", ".arrow", ".cluster", ".filters", ".filters.file_filter", ".filters.lz4"]
 PUBLIC_MODULES += [".testing"]
-NEEDED_BY_SNIPPETS = {"compression.md": "lz4", "scaling.md": "distributed"}
+NEEDED_BY_SNIPPETS = {"compression.md": "lz4", "pytorch.md": "torch", "scaling.md": "distributed"}
 
 
 def snippets(page):

@@ -24,10 +24,13 @@ def train(batches):
 def prefetch_overlap(bench):
     batches = [np.zeros(1000, np.float32)] * bench.size(200, toy=3)
     backend = vpp.get_device("emu")._backend
-    quick_copy = backend.copy
+    quick_copy, free_at = backend.copy, 0.0
 
     def slow_copy(target, source, nbytes, stream):
-        stream._work.append(partial(time.sleep, STEP_S))
+        """As on a real link, a copy begins when it is queued or when the last one ends."""
+        nonlocal free_at
+        end = free_at = max(free_at, time.perf_counter()) + STEP_S
+        stream._work.append(lambda: time.sleep(max(0, end - time.perf_counter())))
         quick_copy(target, source, nbytes, stream)
 
     def uploaded_in_turn():

@@ -32,6 +32,20 @@ class Scale(vpp.VPP_ACC):
         return shift
 
 
+class Zeros(vpp.Loadable):
+    @property
+    def nbytes(self) -> int:
+        return 4
+
+    def load(self, memory: NDArray[np.uint8]) -> None:
+        memory[:] = 0
+
+
+async def serve() -> None:
+    async with Scale(2) as acc:
+        print(await acc.submit(Zeros()), *vpp.prefetch([Zeros()], acc.device, depth=1))
+
+
 with Scale(3) as acc:
     assert_type(acc, Scale)
     src_pool = acc.create_bufpool(vpp.input, vpp.h2c, dtype=np.int32)
@@ -53,7 +67,7 @@ with Scale(3) as acc:
     acc.receive_all(lambda: print(acc.get_handle(), acc.get_buf(dst_pool).sum()))
     acc.join(timeout=1)
     assert_type(acc.stats().bytes_to_device, int)
-    print(acc.submit(np.zeros(3)).result(), *acc.map([np.zeros(3)]), acc.states())
+    print(acc.submit(np.zeros(3)).result(), *acc.map([np.zeros(3)], shift=1), acc.states())
 
     acc.create_bufpool("input")  # type: ignore[arg-type]
     acc.alloc_buf(dst_pool, 1.5)  # type: ignore[arg-type]

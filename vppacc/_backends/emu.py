@@ -56,10 +56,17 @@ class _EmuEvent(Event):
 
     def _reach(self) -> None:
         """Run the stream's work up to here."""
+        if self._passed_at is not None:
+            return
+        stream = self._stream
         with _lock:
-            while self._passed_at is None:
-                self._stream._work[0]()  # it stays queued meanwhile, so Ctrl-C cannot lose it
-                del self._stream._work[0]
+            try:
+                stream._is_running = True
+                while self._passed_at is None:
+                    stream._work[0]()  # it stays queued meanwhile, so Ctrl-C cannot lose it
+                    del stream._work[0]
+            finally:
+                stream._is_running = False
 
     def _stamp(self) -> None:
         self._passed_at = time.perf_counter()
@@ -86,6 +93,7 @@ class _EmuStream(Stream):
     def __init__(self, backend: EmuBackend) -> None:
         super().__init__(backend)
         self._work: deque[Callable[[], object]] = deque()
+        self._is_running = False
         self._chance = random.Random(backend.seeds.random())
 
     def _dawdle(self) -> None:
@@ -97,21 +105,22 @@ class _EmuStream(Stream):
 
     def _enqueue(self, work: Callable[[], object]) -> None:
         self._work.append(work)
-        if self._is_early():
+        # A real copy does not make its caller wait for those that are under way, so nor does this.
+        if self._is_early() and not self._is_running:
             self.record()._reach()
 
     def record(self) -> _EmuEvent:
         event = _EmuEvent(self)
-        with _lock:
-            if self._work:
-                self._work.append(event._stamp)
-            else:
-                event._stamp()
+        if self._work:
+            self._work.append(event._stamp)
+        else:
+            event._stamp()
         return event
 
     def wait(self, event: Event) -> None:
         if isinstance(event, _EmuEvent):
-            self._work.append(event._reach)
+            if event._passed_at is None:
+                self._work.append(event._reach)
         else:
             checked_event(event).synchronize()  # now: a failure in the queue would block it
 

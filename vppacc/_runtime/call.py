@@ -43,20 +43,18 @@ class Interest:
 
 
 class Loan:
-    """An argument with arrays that need no copy at the call. The kernel gets a list of them.
+    """An argument whose host arrays are not copied at the call.
 
-    The lender leaves them unchanged until the call has ended.
+    The sender's thread copies them instead, or uploads them from where they are if they are pinned.
+    The kernel gets the label, and a list of the arrays.
     """
 
-    is_in_use = False
-    """Whether any of them is read after the call. Otherwise all were copied at it."""
-    borrower: Future[Any] | None = None
-    """The call's future, if so."""
+    end: Future[None] | None = None
+    """Once it has been submitted: this ends when the lender may change the arrays again."""
 
-    def __init__(self, is_cheap: bool) -> None:
-        self.arrays: list[Any] = []
-        self.is_cheap = is_cheap
-        """Whether the lender loses nothing by it. If it does, only pinned arrays are borrowed."""
+    def __init__(self, label: object, arrays: list[Any]) -> None:
+        self.label = label
+        self.arrays = arrays
 
 
 class Argument:
@@ -72,6 +70,7 @@ class Argument:
     def __init__(self, array: HostArray) -> None:
         self.array = array
         self.is_lent = False
+        """Whether it is uploaded from the caller's own memory."""
 
 
 class Call(Job):
@@ -118,6 +117,8 @@ class Call(Job):
             return argument
         if type(arg) in SCALARS:
             return arg
+        if type(arg) is Loan:
+            return arg.label, self._accept(arg)
         if isinstance(arg, np.ndarray):
             return self._capture(plain_array(arg))
         if isinstance(arg, CONTAINERS):
@@ -134,20 +135,32 @@ class Call(Job):
         if is_foreign_array(arg):
             arg = pytorch.values_of(arg)
             return self._capture(from_dlpack(arg)) if is_on_host(arg) else self._borrow(arg)
-        return self._accept(arg) if type(arg) is Loan else map_fields(copy_if_buffer, arg)
+        return map_fields(copy_if_buffer, arg)
 
     def _accept(self, loan: Loan) -> list[Any]:
-        engine, captured = self._calls.engine, list(map(self._capture, loan.arrays))
-        self.loan, loan.arrays = loan, []
-        loan.is_in_use = bool(self.arrivals)  # those are device arrays
-        for argument in captured:
-            # On `cpu` the kernel would get the lender's own memory.
+        """Only device arrays are seen to now, since they must follow this thread's stream."""
+        self.loan, self.is_bound = loan, False
+        self._lent, loan.arrays = loan.arrays, []
+        self._on_host = []
+        for position, array in enumerate(self._lent):
+            if type(array) is np.ndarray or (is_on_host(array) and not isinstance(array, Loadable)):
+                self._on_host.append(position)
+            else:
+                self._lent[position] = self._capture(array)
+        return self._lent
+
+    def capture_loan(self) -> bool:
+        """On the sender's thread. Returns whether the job will read the lender's own memory."""
+        engine, lent = self._calls.engine, self._lent
+        del self._lent  # the same list is among the arguments
+        for position in self._on_host:
+            lent[position] = argument = self._capture(lent[position])
+            # On `cpu` the kernel would get the lender's memory, and hand it out as its own.
             is_for_the_link = type(argument) is Argument and not engine.staging_lane.unified
             if is_for_the_link and argument.array.dtype.isnative:
                 argument.address = engine.usable_address(argument.array)
-                argument.is_lent = loan.is_cheap or argument.address is not None
-                loan.is_in_use |= argument.is_lent
-        return captured
+                argument.is_lent = argument.address is not None
+        return bool(self.arrivals) or any(argument.is_lent for argument in self.arrays)
 
     def _borrow(self, array: Any) -> DeviceArray:
         lane, ours, written = self._calls.engine.borrow(array)

@@ -39,7 +39,8 @@ def prefetch(
 
     Args:
         batches: Any iterable, such as a `DataLoader`. Its items are taken lazily, on the calling
-            thread, and it may fill the same arrays again for the next one.
+            thread, and it may fill the same arrays again for the next one. Nothing else may change
+            them, since they are read while the caller works.
         device: One device, as for `get_device`.
         depth: How many batches are on their way or ready while the caller works on one. The
             default is 2.
@@ -102,8 +103,9 @@ def _copy_on_host(leaf: Any) -> Any:
 
 
 def _uploaded(source: Iterator[Any], device: Device, ahead: int, is_new: bool) -> Iterator[Any]:
-    # On `cpu`, unpacking is the work to share out. Elsewhere a unit only waits for the link.
-    units = min(ahead, device.processors) if device.unified_memory else 1
+    # On `cpu` the units share out the unpacking. Elsewhere one hands a batch over while the other
+    # already waits for the next.
+    units = min(ahead, device.processors) if device.unified_memory else 2
     acc = Prefetch(device, ncu=units, depth=ahead + 1)
     # There is no `with` block, whose end would run in a finaliser after a `break`, where Python
     # ignores a Ctrl-C. A dropped accelerator ends its own threads.
@@ -117,12 +119,12 @@ def _uploaded(source: Iterator[Any], device: Device, ahead: int, is_new: bool) -
 
 def _taken_apart(source: Iterator[Any], device: Device, is_new: bool) -> Iterator[Any]:
     for batch in source:
-        loan = Loan(is_new)
-        plan = _Plan(batch, device, loan.arrays)
-        del batch
-        yield plan, loan
-        if loan.borrower and not is_new:
-            loan.borrower.exception()  # wait, since the source may fill that memory again
+        arrays: list[Any] = []
+        loan = Loan(_Plan(batch, device, arrays), arrays)
+        del batch, arrays
+        yield loan
+        if loan.end and not is_new:
+            loan.end.result()  # wait, since the source may fill that memory again
 
 
 class Prefetch(VPP_ACC):

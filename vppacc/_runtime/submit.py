@@ -73,6 +73,8 @@ class Calls(Pipeline):
             failed: Future[Any] = Future(self.engine)
             failed._end(None, error)
             return failed
+        if call.loan:
+            call.loan.end = Future(self.engine)
         # No function is called between here and `put`, so Ctrl-C cannot leave the call half queued.
         # It is listed before the look at `accepting`, so that whoever closes either waits for it or
         # is seen here.
@@ -81,8 +83,6 @@ class Calls(Pipeline):
             del self._unended[call]
             self._idle_sleepers.wake()
             return None
-        if call.loan and call.loan.is_in_use:
-            call.loan.borrower = future
         recorder = self.recorder
         index = call.index = recorder.iterations
         recorder.iterations, recorder.end = index + 1, None
@@ -171,6 +171,8 @@ class Calls(Pipeline):
         assert iteration
         call.iteration, iteration.handle = iteration, call
         try:
+            if call.loan:
+                self._take_up_loan(call)
             if not call.arrays:
                 if self.budget.limit is not None:
                     self.budget.wait_for_room(iteration, call.nbytes)
@@ -182,6 +184,14 @@ class Calls(Pipeline):
             return
         self.hand_to_job(iteration)
         self.engine.tasks[iteration.lane].put(call)
+
+    def _take_up_loan(self, call: Call) -> None:
+        begin = perf_counter()
+        is_still_needed = call.capture_loan()
+        self._copy_arrays(call)
+        self.recorder.read.add(begin, perf_counter(), call.index)
+        if not is_still_needed:
+            _end_loan(call)
 
     def fail(self, iteration: Iteration, error: BaseException, stage: str) -> None:
         call: Call = iteration.handle
@@ -201,6 +211,8 @@ class Calls(Pipeline):
     def _finish(self, call: Call) -> None:
         """End the future. Its place is free by now, so that the caller's next call finds it so."""
         future = call.future
+        if call.loan:
+            _end_loan(call)
         if call.error is None and call.result is not NOT_RUN:
             future._end(call.result)
         elif call.error is not None and future._begin():
@@ -232,6 +244,11 @@ class Calls(Pipeline):
             self.wind_up()
             for thread in (sender, *self._copier.threads, *self.readers.threads):
                 thread.join()
+
+
+def _end_loan(call: Call) -> None:
+    if call.loan and call.loan.end:
+        call.loan.end._end(None)
 
 
 _all_calls: set[weakref.ref[Calls]] = set()
