@@ -83,6 +83,8 @@ class Call(Job):
     is_bound = True
     """Whether the arguments are already what the kernel takes, on whichever device."""
     loan: Loan | None = None
+    lent: list[Any]
+    """The loan's arrays. The same list is among the arguments."""
     error: BaseException | None = None
 
     def __init__(
@@ -140,19 +142,18 @@ class Call(Job):
     def _accept(self, loan: Loan) -> list[Any]:
         """Only device arrays are seen to now, since they must follow this thread's stream."""
         self.loan, self.is_bound = loan, False
-        self._lent, loan.arrays = loan.arrays, []
+        self.lent, loan.arrays = loan.arrays, []
         self._on_host = []
-        for position, array in enumerate(self._lent):
+        for position, array in enumerate(self.lent):
             if type(array) is np.ndarray or (is_on_host(array) and not isinstance(array, Loadable)):
                 self._on_host.append(position)
             else:
-                self._lent[position] = self._capture(array)
-        return self._lent
+                self.lent[position] = self._capture(array)
+        return self.lent
 
     def capture_loan(self) -> bool:
         """On the sender's thread. Returns whether the job will read the lender's own memory."""
-        engine, lent = self._calls.engine, self._lent
-        del self._lent  # the same list is among the arguments
+        engine, lent, self.lent = self._calls.engine, self.lent, []
         for position in self._on_host:
             lent[position] = argument = self._capture(lent[position])
             # On `cpu` the kernel would get the lender's memory, and hand it out as its own.

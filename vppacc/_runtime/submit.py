@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ from vppacc._runtime.pools import BufferPool
 from vppacc._runtime.threads import Copier
 from vppacc._runtime.unit import Program
 
-_EXIT_GRACE_S = 1.0
+_EXIT_GRACE_S, _EXIT_POLL_S = 1.0, 0.001
 
 
 class Calls(Pipeline):
@@ -144,8 +145,16 @@ class Calls(Pipeline):
             future.cancel()
         return count
 
-    def wait_until_idle(self, timeout: float | None = None) -> None:
-        self._idle_sleepers.sleep_until(lambda: not self._unended, timeout)
+    def wait_until_idle(self) -> None:
+        self._idle_sleepers.sleep_until(lambda: not self._unended)
+
+    def wait_before_exit(self) -> None:
+        """Python cuts daemon threads off at exit, which aborts the process if one is in PyTorch."""
+        deadline = perf_counter() + _EXIT_GRACE_S
+        while self._unended or any(unit.is_busy for unit in self.engine.units):
+            if perf_counter() > deadline:
+                return
+            time.sleep(_EXIT_POLL_S)
 
     def wait_for_those_so_far(self) -> None:
         """Unlike `wait_until_idle`, it ends even while other threads go on submitting."""
@@ -213,6 +222,7 @@ class Calls(Pipeline):
         future = call.future
         if call.loan:
             _end_loan(call)
+            call.loan, call.lent = None, []
         if call.error is None and call.result is not NOT_RUN:
             future._end(call.result)
         elif call.error is not None and future._begin():
@@ -261,8 +271,7 @@ def _stop_at_exit() -> None:
         if not (calls := reference()):
             continue
         count = calls.cancel()
-        # Python cuts a daemon thread off at exit, which aborts the process if that is in PyTorch.
-        calls.wait_until_idle(_EXIT_GRACE_S)
+        calls.wait_before_exit()
         if count:
             warnings.warn(
                 f"The program ends before {count:,} of the calls submitted to {calls.engine.name}. "

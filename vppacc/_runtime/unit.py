@@ -112,6 +112,8 @@ class ComputeUnit:
         self.name = f"{lane.device}-unit-{number}"
         self.lane = lane
         self.tasks = tasks
+        self.is_busy = False
+        """Whether it has a task, or is still letting go of what its last one held."""
         self.stream = lane.backend.create_stream()
         self.download = lane.backend.create_stream()
         """Waits for this unit's kernels, and so must not be shared with another."""
@@ -125,8 +127,10 @@ class ComputeUnit:
             self.stream._keep_current()
         tasks, sleep = self.tasks, self._shared_core.sleep
         while task := sleep(tasks.get) if tasks.empty() else tasks.get():
+            self.is_busy = True
             task.run_on(self)
             del task  # it refers to the accelerator, which must be free to go while this waits
+            self.is_busy = False
 
     def set_up(self, program: Program) -> None:
         self.stream._keep_current()
