@@ -59,7 +59,9 @@ def bytes_in_use(devices):
 
 
 def our_threads():
-    return {thread for thread in threading.enumerate() if thread.name.startswith("vppacc-")}
+    """All but a GPU's sweeper, which belongs to no accelerator and lasts as long as the process."""
+    ours = (thread for thread in threading.enumerate() if thread.name.startswith("vppacc-"))
+    return {thread for thread in ours if thread.name != "vppacc-sweep"}
 
 
 def threads_asleep_in(function):

@@ -16,6 +16,7 @@ import pytest
 import vppacc as vpp
 from tests import faults
 from tests.runtime.kit import PATIENCE_S, Caller, copy, identity, numbers, pools, run
+from tests.runtime.test_loadables import Ramp
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
@@ -114,6 +115,23 @@ def use_receive_one(acc):
     assert got == [0, 1, 2]
 
 
+def use_device_results(acc):
+    results = acc.map([vpp.on_device], value=[numbers(2), Ramp(3)])
+    assert list(map(len, next(results))) == [2, 3]
+    acc.reset_states()
+    dst, got = start_sending(acc), []
+    while acc.receive_one_in_order(lambda: got.append(len(acc.get_buf(dst, on_device=True)))):
+        pass
+    acc.join()
+    assert got == [3] * 3
+
+
+def use_prefetch(acc):
+    batches = vpp.prefetch(([numbers(n), Ramp(1)] for n in itertools.count()), acc.device, depth=1)
+    assert [len(next(batches)[0]) for _ in range(2)] == [0, 1]
+    batches.close()
+
+
 def use_chain(acc):
     with type(acc)(acc.device, ncu=1) as second:
         dst, jobs = start_sending(acc), []
@@ -129,14 +147,14 @@ def use_chain(acc):
 
 
 USES = [use_submit, use_wait, use_map, use_states, use_run, use_receive_one, use_chain]
+USES += [use_device_results, use_prefetch]
 
 
 def sample_of_points(device, seed):
     """Every point on `cpu`. The other devices are slower, and share most of the code."""
     chance = random.Random(seed)
-    return itertools.accumulate(
-        iter(lambda: 1 if device == "cpu" else chance.randint(1, 12), None), initial=0
-    )
+    most = 12 if device != "cpu" else 4 if seed == "use_device_results" else 1  # that one is long
+    return itertools.accumulate(iter(lambda: chance.randint(1, most), None), initial=0)
 
 
 @pytest.mark.parametrize("use", USES)
@@ -161,10 +179,11 @@ def test_an_interrupt_at_any_point_from_start_to_close_is_raised_and_ends_all(de
             break
     assert nth > 100
     gc.collect()
+    vpp.get_device(device).synchronize()
     assert faults.bytes_in_use([vpp.get_device(device)]) <= memory
 
 
-@pytest.mark.parametrize("use", [use for use in USES if use is not use_chain])
+@pytest.mark.parametrize("use", [use for use in USES if use not in (use_chain, use_prefetch)])
 def test_an_accelerator_works_on_after_an_interrupt_at_any_point(device, use):
     with Caller(device, ncu=2, depth=2) as acc:
         for nth in sample_of_points(device, use.__name__):

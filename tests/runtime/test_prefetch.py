@@ -135,7 +135,7 @@ def test_the_sources_error_comes_after_its_earlier_batches(device):
     with pytest.raises(KeyError, match="no more"):
         sizes.extend(map(len, vpp.prefetch(source(), device)))
     assert sizes == [1, 2]
-    assert {thread.name for thread in faults.our_threads() - before} <= {"vppacc-sweep"}
+    assert faults.our_threads() <= before
 
 
 @pytest.mark.parametrize("ending", ["exhausted", "dropped", "closed"])
@@ -146,7 +146,7 @@ def test_its_threads_end_with_it(ending):
     threads = faults.our_threads() - before
     {"exhausted": list, "dropped": id, "closed": type(fetched).close}[ending](fetched)
     del fetched
-    for thread in threads:
+    for thread in threads if ending == "dropped" else ():
         thread.join(PATIENCE_S)
     assert threads and not any(thread.is_alive() for thread in threads)
 

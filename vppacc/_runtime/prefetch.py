@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -30,7 +31,7 @@ _DEFAULT_DEPTH = 2  # one batch is ready while the next crosses the link
 
 def prefetch(
     batches: Iterable[Any], device: OneDevice | None = None, *, depth: SupportsIndex | None = None
-) -> Iterator[Any]:
+) -> Batches:
     """Give the same batches with their arrays on the device, uploaded ahead of their use.
 
     Tuples, lists, dicts and dataclasses keep their structure. NumPy arrays become CuPy's on a GPU,
@@ -47,7 +48,7 @@ def prefetch(
 
     Returns:
         A lazy iterator of the batches, in order. It raises a failure in the place of its batch.
-        Its threads end when it ends, or is dropped.
+        If it is dropped early, its reads and threads end soon after. Its `close` waits for that.
 
     Raises:
         TypeError: `batches` is no iterable, or `depth` no whole number.
@@ -61,17 +62,41 @@ def prefetch(
         ramp 3
     """
     ahead = _DEFAULT_DEPTH if depth is None else whole_number(depth, "depth", least=1)
-    found, source = get_device(device), iter(batches)
-    if found.unified_memory:
-        return _copied(source, found, ahead)
-    return _uploaded(source, found, ahead, pytorch.makes_new_tensors(batches))
+    return Batches(batches, get_device(device), ahead)
+
+
+class Batches(Iterator[Any]):
+    """What `prefetch` returns.
+
+    A generator could not tell `close` from being dropped. In the second case it must not wait,
+    since that would be in a finaliser, where Python ignores a Ctrl-C.
+    """
+
+    def __init__(self, batches: Iterable[Any], device: Device, ahead: int) -> None:
+        self._started: list[VPP_ACC] = []
+        upload = partial(
+            _uploaded, device, ahead, pytorch.makes_new_tensors(batches), self._started
+        )
+        source = iter(batches)
+        self._batches = _copied(source, upload) if device.unified_memory else upload(source)
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def close(self) -> None:
+        """Give no more batches, and wait until nothing reads the source's files or memory."""
+        self._batches.close()
+        for acc in self._started:
+            acc.close()
 
 
 class _NotInHostMemory(Exception):
     """A batch has a part that takes more than a copy."""
 
 
-def _copied(source: Iterator[Any], device: Device, ahead: int) -> Iterator[Any]:
+def _copied(
+    source: Iterator[Any], upload: Callable[[Iterator[Any]], Iterator[Any]]
+) -> Generator[Any, None, None]:
     """On `cpu` a batch only needs a copy, so threads would have nothing to overlap but loads."""
     for batch in source:
         try:
@@ -84,7 +109,7 @@ def _copied(source: Iterator[Any], device: Device, ahead: int) -> Iterator[Any]:
         yield ready.pop()  # from a list, so that no variable here keeps the batch alive
     else:
         return
-    yield from _uploaded(source, device, ahead, False)
+    yield from upload(source)
 
 
 def _copy_on_host(leaf: Any) -> Any:
@@ -102,13 +127,13 @@ def _copy_on_host(leaf: Any) -> Any:
     return copy_if_buffer(leaf)
 
 
-def _uploaded(source: Iterator[Any], device: Device, ahead: int, is_new: bool) -> Iterator[Any]:
+def _uploaded(
+    device: Device, ahead: int, is_new: bool, started: list[VPP_ACC], source: Iterator[Any]
+) -> Generator[Any, None, None]:
     # On `cpu` the units share out the unpacking. Elsewhere one hands a batch over while the other
     # already waits for the next.
     units = min(ahead, device.processors) if device.unified_memory else 2
-    acc = Prefetch(device, ncu=units, depth=ahead + 1)
-    # There is no `with` block, whose end would run in a finaliser after a `break`, where Python
-    # ignores a Ctrl-C. A dropped accelerator ends its own threads.
+    started.append(acc := Prefetch(device, ncu=units, depth=ahead + 1))
     try:
         yield from itertools.starmap(_Plan.fill, acc.map(_taken_apart(source, device, is_new)))
     except Exception:
