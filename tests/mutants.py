@@ -30,6 +30,7 @@ WAITS = {
 }
 THREAD_SIGNALS = {"_barrier", "_closing"}
 TESTS = ["tests/*/test_waits.py", "tests/cli/test_bench.py", "tests/memory", "tests/arrow"]
+TESTS += [f"tests/runtime/test_{name}.py" for name in ("asyncio", "d*_results")]
 TESTS_FAILED = 1
 TEST_LIMIT_S = 60
 

@@ -48,6 +48,17 @@ def test_a_tensor_of_any_dtype_and_layout_stays_what_it_was(torch, torch_device)
     assert all(tensor.untyped_storage().resizable() for tensor in fetched[:-1])  # so PyTorch's own
 
 
+def test_a_subclass_and_a_packed_sequence_stay_usable(torch, torch_device):
+    class Boxes(torch.Tensor):
+        pass
+
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(1, 2), torch.ones(3, 2)], False)
+    [(boxes, fetched)] = vpp.prefetch([(torch.ones(4).as_subclass(Boxes), packed)], torch_device)
+    assert (type(boxes), boxes.device) == (Boxes, place(torch, torch_device))
+    assert fetched.batch_sizes is packed.batch_sizes and fetched.data is not packed.data
+    assert torch.nn.RNN(2, 1).to(boxes.device)(fetched)[1].shape == (1, 2, 1)
+
+
 def test_a_loader_that_fills_one_tensor_again_is_waited_for(torch, torch_device):
     tensor = torch.empty(100_000, pin_memory=torch_device == "cuda")
     loader = torch.utils.data.DataLoader(range(20), collate_fn=lambda n: tensor.fill_(n[0]))
@@ -89,6 +100,29 @@ def test_a_tensor_that_the_kernel_made_is_handed_over_detached(torch, acc):
     (whole, tail), where = acc.submit(kernel, np.zeros(3, np.float32)).result()
     assert (whole.data_ptr(), tail.data_ptr()) == (where, where + 2)
     assert (whole.tolist(), whole.dtype, whole.requires_grad) == ([1, 1, 1], torch.bfloat16, False)
+
+
+def test_a_result_of_inference_mode_can_be_written_and_trained_on(torch, acc):
+    @torch.inference_mode()
+    def kernel(x):
+        features = torch.from_dlpack(x) + 1
+        return vpp.on_device(features), features.data_ptr()
+
+    features, where = acc.submit(kernel, np.zeros(2, np.float32)).result()
+    weight = torch.ones_like(features, requires_grad=True)
+    (features.mul_(3) * weight).sum().backward()
+    assert (features.data_ptr(), weight.grad.tolist()) == (where, [3, 3])
+
+
+def test_overlapping_windows_get_items_of_their_own_and_a_sparse_tensor_is_refused(torch, acc):
+    def ones():
+        return torch.ones(3, device=place(torch, acc.device.kind))
+
+    windows = acc.submit(lambda: vpp.on_device(ones().unfold(0, 2, 1))).result()
+    windows[0, 1] = 5
+    assert windows.tolist() == [[1, 5], [1, 1]]
+    with pytest.raises(TypeError, match="only dense tensors"):
+        acc.submit(lambda: vpp.on_device(ones().to_sparse())).result()
 
 
 def test_a_tensor_that_something_else_can_reach_is_copied(torch, acc):

@@ -1,6 +1,7 @@
 """Tensors as a kernel's arguments and results."""
 
 import collections
+import pickle
 import warnings
 
 import ml_dtypes
@@ -52,6 +53,8 @@ def test_a_bfloat16_array_computes_as_numpys_does(torch):
     assert torch.from_dlpack(array + array).tolist() == [2] * 4
     assert torch.from_dlpack(array.__dlpack__()).dtype == torch.bfloat16  # the older capsule
     assert torch.from_dlpack(array.astype("f4")).dtype == torch.float32
+    assert b"vppacc" not in pickle.dumps(array)
+    assert pickle.loads(pickle.dumps(array)).tolist() == [1] * 4
     same = array
     same += array
     assert same is array
@@ -75,6 +78,8 @@ def test_tensors_that_need_a_gradient_are_detached(torch, acc):
 
 def test_a_conjugate_or_a_negation_that_pytorch_put_off_is_carried_out(torch, acc):
     tensor = torch.tensor([1 + 2j])
+    with pytest.raises(ValueError, match="resolve_neg"):
+        acc.device.upload(tensor.conj().imag)
     assert acc.submit(identity, tensor.conj()).result().tolist() == [1 - 2j]
     assert acc.submit(identity, tensor.conj().imag).result().tolist() == [-2]
     assert acc.submit(lambda x: torch.from_dlpack(x).conj().imag, tensor).result().tolist() == [-2]

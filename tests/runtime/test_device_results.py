@@ -48,9 +48,10 @@ def test_only_what_is_not_marked_is_downloaded(acc):
 def test_a_marked_value_keeps_its_structure(acc):
     def kernel(x):
         tree = [Pair(x, "text"), {"inner": Record(vpp.on_device(x[1:]), None)}]
-        return vpp.on_device(tree), Record(vpp.on_device(x[:0]))
+        return vpp.on_device(tree), collections.UserDict(a=Record(vpp.on_device(x[:0])))
 
-    ([pair, mapping], record) = acc.submit(kernel, numbers(3)).result()
+    ([pair, mapping], outer) = acc.submit(kernel, numbers(3)).result()
+    record = outer["a"]
     assert (type(pair), pair.right, record.label) == (Pair, "text", "label")
     arrays = [pair.left, mapping["inner"].data, record.data]
     assert [(type(x), x.tolist()) for x in arrays] == [
@@ -70,8 +71,8 @@ def test_host_arrays_and_scalars_become_device_arrays_but_text_does_not(acc):
 @pytest.mark.parametrize("count", [6, 60_000])
 @pytest.mark.parametrize(
     "make",
-    [identity, lambda x: x[::-2], lambda x: x.reshape(2, -1).T, lambda x: (x + x)[1:]],
-    ids=["uploaded", "reversed", "transposed", "made"],
+    [identity, lambda x: x[::2], lambda x: x.reshape(2, -1).T, lambda x: (x + x)[1:]],
+    ids=["uploaded", "strided", "transposed", "made"],
 )
 def test_what_the_call_uploaded_or_made_is_handed_over_without_a_copy(acc, make, count):
     kept = [acc.submit(handed_over(make), numbers(count, start)).result() for start in range(12)]
@@ -91,10 +92,32 @@ def test_views_of_one_new_array_still_share_it(acc):
     assert address(tail) == address(whole) + 4
 
 
-def test_a_broadcast_array_gets_items_of_its_own(acc):
-    array = acc.submit(lambda x: vpp.on_device(acc.xp.broadcast_to(x, 3)), numbers(1)).result()
-    array[0] = 5
-    assert array.tolist() == [5, 0, 0]
+def test_a_broadcast_or_overlapping_view_gets_items_of_its_own(acc):
+    def kernel(x, y):
+        windows = acc.xp.lib.stride_tricks.as_strided(y, (2, 2), (4, 4))
+        return vpp.on_device((acc.xp.broadcast_to(x, (2, 2)), windows))
+
+    for array in acc.submit(kernel, numbers(1, 1), np.ones(3, np.int32)).result():
+        array[0, 1] = 5
+        assert array.tolist() == [[1, 5], [1, 1]]
+
+
+def test_a_reversed_view_gets_strides_that_pytorch_takes(acc):
+    array = acc.submit(lambda x: vpp.on_device(x[::-1]), numbers(3)).result()
+    assert (array.tolist(), array.strides) == ([2, 1, 0], (4,))
+
+
+@pytest.mark.parametrize("case", ["after a large batch", "rows of large batches"])
+def test_kept_results_hold_little_more_than_their_size(device, case):
+    large, small, dev = numbers(1 << 20), numbers(20_000), vpp.get_device(device)
+    batches = [large] * 100 if case == "rows of large batches" else [large] + [small] * 99
+
+    def kernel(x):
+        return vpp.on_device(x if case == "after a large batch" else x[:100])
+
+    with Caller(dev, depth=2) as acc:
+        kept = list(acc.map(itertools.repeat(kernel), batches))
+    assert dev.memory_stats().in_use_bytes <= 1.25 * sum(x.nbytes for x in kept) + 2 * large.nbytes
 
 
 SHARED = ["state", "attribute", "kept argument", "resident", "keyword", "borrowed", "by DLPack"]
@@ -168,6 +191,19 @@ class TestGetBuf:
             assert type(given) is type(made) is acc.xp.ndarray
             given += 1
             assert given.tolist() == made.tolist() == numbers(3, start + 1).tolist()
+
+    @pytest.mark.parametrize("order", [(False, True), (True, False)])
+    def test_its_two_sides_share_nothing(self, acc, order):
+        [pool] = pools(acc, vpp.bidirectional)
+
+        def receive():
+            return [acc.get_buf(pool, on_device=on_device) for on_device in order]
+
+        [(first, second)] = run(
+            acc, [7], lambda n: acc.compute(len, filled(acc, pool, [n])), receive
+        )
+        first.fill(0)
+        assert second.tolist() == [7]
 
     def test_it_gives_a_file_that_never_had_a_host_side(self, acc, tmp_path):
         numbers(50_000).tofile(tmp_path / "in")

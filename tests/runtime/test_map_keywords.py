@@ -15,13 +15,13 @@ class Lookup(vpp.VPP_ACC):
 
 
 def test_every_call_gets_them_as_they_were_at_the_map(device):
-    table = numbers(5)
+    table, raw = numbers(5), bytearray(1)
     with Lookup(device) as acc:
-        results = acc.map(range(5), table=table, self="any name", nested={"a": [table[:1], 7]})
-        table[:] = -1
+        results = acc.map(range(5), table=table, self="any name", nested={"a": [table[:1], raw]})
+        table[:], raw[0] = -1, 1
         for index, (value, _, others) in enumerate(results):
             assert (value, others["self"], others["nested"]["a"][0][0]) == (index, "any name", 0)
-    assert index == 4
+    assert (index, others["nested"]["a"][1]) == (4, b"\0")
 
 
 @pytest.mark.parametrize("devices", ["emu", "emu:0,emu:1", "cpu,emu"])

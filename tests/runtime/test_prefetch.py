@@ -90,6 +90,17 @@ def test_a_source_may_fill_the_same_arrays_and_lists_again(device, memory):
     assert index == 19
 
 
+def test_a_dict_whose_keys_are_attributes_stays_one(device):
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(**items)
+            self.__dict__ = self
+
+    array = numbers(1)
+    [fetched] = vpp.prefetch([Attributes(x=array)], device)
+    assert fetched.x is fetched["x"] is not array
+
+
 def test_a_pinned_array_is_uploaded_from_where_it_is(gpu):
     dev = vpp.get_device("cuda")
     before = dev.memory_stats(pinned=True)

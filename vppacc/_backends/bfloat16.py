@@ -7,7 +7,7 @@ Without this, a kernel that calls `torch.from_dlpack` would run on a GPU and fai
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -35,6 +35,9 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
         type_code = _python.PyCapsule_GetPointer(capsule, name) + _TYPE_CODE_OFFSET[name]
         ctypes.c_uint8.from_address(type_code).value = _DLPACK_BFLOAT
         return capsule
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.view(np.ndarray).__reduce_ex__(protocol)  # a stored pickle needs no vppacc
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         # NumPy would otherwise give this class for a sum or a comparison, too.

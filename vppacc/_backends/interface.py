@@ -49,11 +49,6 @@ class ArrayLayout(NamedTuple):
     dtype: np.dtype[Any]
     strides: tuple[int, ...]
 
-    @property
-    def repeats_items(self) -> bool:
-        """Whether it is broadcast, so that a write to one item would change others."""
-        return any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))
-
     def extent(self) -> tuple[int, int]:
         """The lowest address of any item, and the bytes from there to the end of the highest."""
         spans = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]

@@ -36,6 +36,8 @@ def detached(value: Any) -> Any:
         raise TypeError(
             f"No array holds {value.dtype}. Pass tensor.view(torch.uint8), and view it back."
         )
+    if value.is_neg():  # DLPack would give the values with the wrong sign
+        raise ValueError("The tensor's memory holds its negation. Pass tensor.resolve_neg().")
     return value.detach()
 
 
@@ -71,19 +73,30 @@ def as_integers(tensor: Any) -> Any:
     return tensor.view(by_size.get(tensor.element_size(), tensor.dtype))
 
 
-def repeats_items(tensor: Any) -> bool:
-    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+def is_plain(tensor: Any) -> bool:
+    """Whether it is dense, and has no class or behaviour that a copy of its bytes would lose."""
+    return type(tensor) in (module().Tensor, module().nn.Parameter) and is_dense(tensor)
+
+
+def is_packed_sequence(value: object) -> bool:
+    return type(value) is getattr(sys.modules.get("torch.nn.utils.rnn"), "PackedSequence", None)
+
+
+def ordinary_alias(tensor: Any) -> Any:
+    """A dense tensor's memory, with no gradient and none of the limits of `inference_mode`."""
+    if not (tensor.is_inference() and is_plain(tensor)) or tensor.is_conj() or tensor.is_neg():
+        return tensor.detach()
+    place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(*place)
 
 
 def storage_key(tensor: Any) -> int:
-    """The same number for all tensors that share memory."""
-    return int(tensor.untyped_storage()._cdata) if is_dense(tensor) else id(tensor)
+    """The same number for all dense tensors that share memory."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def has_memory_alone(tensor: Any, count: int) -> bool:
     """Whether PyTorch allocated its memory, and only `count` tensors, this one too, are over it."""
-    if not is_dense(tensor):
-        return False
     storage = tensor.untyped_storage()  # it counts as one more user
     users = module()._C._storage_Use_Count(storage._cdata)
     return bool(storage.resizable() and users == count + 1)

@@ -10,11 +10,13 @@ import mmap
 import operator
 from collections import UserDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vppacc._backends import pytorch
 from vppacc._backends.host import HostArray
 from vppacc._memory.copying import is_on_gpu
 from vppacc._memory.device import DeviceBuffer
@@ -23,7 +25,7 @@ from vppacc._runtime.loadable import Loadable
 CONTAINERS = (tuple, list, dict)
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-_BATCH_CONTAINERS = (*CONTAINERS, UserDict)  # a tokenizer's output is the last
+BATCH_CONTAINERS = (*CONTAINERS, UserDict)  # a tokenizer's output is the last
 _DEEPEST = 16  # dataclasses may form a long list, which would exhaust the stack
 _C_NUMBERS = frozenset("?cbBhHiIlLqQfdg")
 
@@ -67,25 +69,42 @@ def _refilled(tree: Any, old: Any, new: list[Any]) -> Any:
     if all(map(operator.is_, old, new)):
         return tree
     if isinstance(tree, dict | UserDict):
-        changed = copy.copy(tree)
+        changed = _shallow_copy(tree)
         for key, item in zip(tree, new, strict=True):
             changed[key] = item  # not `update`, which a `Counter` and others give another meaning
         return changed
     return getattr(tree, "_make", type(tree))(new)  # a named tuple takes no iterable
 
 
+def _shallow_copy(container: Any) -> Any:
+    copied = copy.copy(container)
+    if getattr(container, "__dict__", None) is container:  # a dict whose keys are attributes too
+        copied.__dict__ = copied
+    return copied
+
+
 def map_fields(
-    convert: Callable[[Any], Any], value: Any, seen: dict[int, Any] | None = None, depth: int = 0
+    convert: Callable[[Any], Any], tree: Any, containers: tuple[type, ...] = CONTAINERS
 ) -> Any:
     """Like `map_leaves`, but it looks into dataclasses too, and passes over scalars."""
+    return _map_fields(convert, containers, {}, 0, tree)
+
+
+def _map_fields(
+    convert: Callable[[Any], Any],
+    containers: tuple[type, ...],
+    seen: dict[int, Any],
+    depth: int,
+    value: Any,
+) -> Any:
     if type(value) in SCALARS:
         return value
-    if not (isinstance(value, CONTAINERS) or hasattr(type(value), "__dataclass_fields__")):
+    if not (isinstance(value, containers) or hasattr(type(value), "__dataclass_fields__")):
         return convert(value)
-    seen = {} if seen is None else seen
     if id(value) not in seen and depth < _DEEPEST:
         seen[id(value)] = value  # what a field that leads back to it will find
-        seen[id(value)] = _with_parts(value, lambda v: map_fields(convert, v, seen, depth + 1))
+        deeper = partial(_map_fields, convert, containers, seen, depth + 1)
+        seen[id(value)] = _with_parts(value, deeper)
     return seen.get(id(value), value)
 
 
@@ -98,7 +117,7 @@ def rebuild(convert: Callable[[Any], Any], value: Any, outer: tuple[int, ...] = 
     if kind in SCALARS:
         return value
     if kind is np.ndarray or not (
-        isinstance(value, _BATCH_CONTAINERS)
+        isinstance(value, BATCH_CONTAINERS)
         or (hasattr(kind, "__dataclass_fields__") and not isinstance(value, Loadable))
     ):
         return convert(value)
@@ -109,13 +128,16 @@ def rebuild(convert: Callable[[Any], Any], value: Any, outer: tuple[int, ...] = 
         return {key: rebuild(convert, part, outer) for key, part in value.items()}
     if kind is tuple or kind is list:
         return kind([rebuild(convert, part, outer) for part in value])
+    if pytorch.is_packed_sequence(value):  # PyTorch needs its second part, the sizes, on the host
+        data, sizes, *indices = value
+        return kind._make([convert(data), sizes, *rebuild(convert, indices)])
     changed = _with_parts(value, lambda part: rebuild(convert, part, outer))
-    return copy.copy(value) if changed is value and not isinstance(value, tuple) else changed
+    return _shallow_copy(value) if changed is value and not isinstance(value, tuple) else changed
 
 
 def _with_parts(value: Any, convert: Callable[[Any], Any]) -> Any:
     """A container or a dataclass with its parts converted, or itself if none of them changes."""
-    if isinstance(value, _BATCH_CONTAINERS):
+    if isinstance(value, BATCH_CONTAINERS):
         old = value if isinstance(value, tuple | list) else value.values()
         return _refilled(value, old, list(map(convert, old)))
     changed = value

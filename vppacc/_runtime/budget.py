@@ -221,9 +221,10 @@ class Budget:
     def room_for(self, pool: BufferPool, nbytes: int) -> int:
         """The size class to ask for: the pool's largest, so that varying sizes share blocks.
 
-        Under a limit it is the buffer's own, since a larger block is real use of memory.
+        Under a limit it is the buffer's own, since a larger block is real use of memory. So it is
+        if callers keep the blocks, unless they have been allocated ahead.
         """
-        if self.limit is not None:
+        if self.limit is not None or (pool._is_given_away and not pool._capacity):
             return 0
         if nbytes > pool._room:
             pool._room = size_class(nbytes)

@@ -194,6 +194,7 @@ class Call(Job):
         buffers, memory_of = self.iteration.buffers, self.iteration.lane.backend.memory_of
         for pool, buffer in buffers.items():
             if memory_of(buffer._storage.device) is memory:
+                buffer._storage.pool._is_given_away = True
                 buffers.pop(pool)._storage.release()
                 return True
         return False

@@ -9,7 +9,8 @@ Otherwise the array is copied.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from sys import getrefcount
 from typing import Any
 
@@ -31,6 +32,9 @@ from vppacc._runtime.interrupts import Shield
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Lane
 from vppacc._runtime.storage import Storage
+
+_MOST_WASTE = 4  # a result does not keep a block alive that is more times its size than this
+_SMALL_BLOCK = 64 << 10
 
 
 class OnDevice:
@@ -54,6 +58,7 @@ def on_device(value: Any) -> Any:
 
     An array that the call uploaded or made is handed over as it is. One that something else can
     reach, such as the state, a resident buffer or the caller's own array, is copied on the device.
+    So is a reversed or overlapping view, and a small part of a large array.
 
     Args:
         value: An array, or tuples, lists, dicts and dataclasses with arrays in them.
@@ -92,7 +97,7 @@ class Taking:
     def add_tensor(self, tensor: Any) -> None:
         """PyTorch's allocator holds this memory for us. It only has to count in the backlog."""
         self._tensors.append(tensor)
-        self._guards.append(self.guard(None, tensor.numel() * tensor.element_size()))
+        self._guards.append(self.guard(None, tensor.untyped_storage().nbytes()))
 
     def __call__(self) -> None:
         streams = self._lane.backend.current_streams()
@@ -156,7 +161,9 @@ class DeviceResults:
         if type(leaf) is OnDevice:
             return self.note(leaf).value
         if pytorch.is_tensor(leaf):
-            place = _Place(leaf.detach())
+            if not pytorch.is_dense(leaf):
+                raise TypeError("on_device takes only dense tensors. Return its parts instead.")
+            place = _Place(pytorch.ordinary_alias(leaf))
             return _add(self._tensor_blocks, pytorch.storage_key(leaf), None, place)
         # NumPy's reductions give scalars where CuPy's give arrays with no axis.
         if isinstance(leaf, np.ndarray | np.number | np.bool_):
@@ -214,10 +221,14 @@ class DeviceResults:
                 self._stream.synchronize()
 
     def _take_arrays(self, block: _Block, give_up_upload: Callable[[object], bool]) -> None:
-        backend = self._backend
-        is_whole = give_up_upload(block.memory) or backend.is_allocation(block.memory)
-        is_unshared = getrefcount(block.memory) == 2  # the block's reference, and the argument
-        if is_whole and is_unshared and not any(p.content.repeats_items for p in block.places):
+        backend, layouts = self._backend, [place.content for place in block.places]
+        nbytes = block.memory.nbytes if backend.xp is np else block.memory.size
+        shapes = [(each.shape, each.strides, each.dtype.itemsize) for each in layouts]
+        if (
+            _are_fit_to_keep(shapes, nbytes)
+            and (give_up_upload(block.memory) or backend.is_allocation(block.memory))
+            and getrefcount(block.memory) == 2  # the block's reference, and the argument
+        ):
             self._hand_over(block.memory, block.places)
             return
         self._queued_from.append(block.memory)
@@ -233,11 +244,18 @@ class DeviceResults:
 
     def _take_tensors(self, places: list[_Place]) -> None:
         device = pytorch.device_for(self._backend.kind, self._backend.index)
-        first = places[0].content
-        is_ours = first.device == device and pytorch.has_memory_alone(first, len(places))
+        first, shapes = places[0].content, []
+        for tensor in (place.content for place in places):
+            size = tensor.element_size()
+            shapes.append((tensor.shape, [step * size for step in tensor.stride()], size))
+        is_ours = (
+            first.device == device
+            and _are_fit_to_keep(shapes, first.untyped_storage().nbytes())
+            and pytorch.has_memory_alone(first, len(places))
+        )
         for place in places:
             tensor = place.content
-            if not is_ours or pytorch.repeats_items(tensor):
+            if not is_ours or tensor.is_inference():
                 self._queued_from.append(tensor)
                 tensor = place.content = tensor.to(device, copy=True)
             if self.taking:
@@ -248,6 +266,25 @@ class DeviceResults:
         if type(leaf) is OnDevice:
             return rebuild(self.fill, leaf.value)
         return leaf.content if type(leaf) is _Place else leaf
+
+
+def _are_fit_to_keep(
+    arrays: Sequence[tuple[Sequence[int], Sequence[int], int]], block_bytes: int
+) -> bool:
+    """Whether arrays over one block are as good as copies. Each is a shape, strides and item size.
+
+    They are not if they use little of the block, if a write to one item would change another, or if
+    a stride is negative, on which PyTorch's `from_dlpack` aborts the process.
+    """
+    used = 0
+    for shape, strides, itemsize in arrays:
+        span = itemsize
+        for stride, length in sorted(zip(strides, shape, strict=True)):
+            if stride < 0 or (length > 1 and stride < span):
+                return False
+            span += (length - 1) * stride
+        used += math.prod(shape) * itemsize
+    return block_bytes <= max(_SMALL_BLOCK, _MOST_WASTE * used)
 
 
 def _add(blocks: dict[int, _Block], key: int, memory: object, place: _Place) -> _Place:

@@ -13,7 +13,13 @@ import numpy as np
 from vppacc._backends import pytorch
 from vppacc._backends.host import from_dlpack
 from vppacc._errors import OutOfMemory
-from vppacc._runtime.arrays import is_foreign_array, is_on_host, map_leaves
+from vppacc._runtime.arrays import (
+    copy_if_buffer,
+    is_foreign_array,
+    is_on_host,
+    map_fields,
+    map_leaves,
+)
 from vppacc._runtime.call import Interest
 from vppacc._runtime.engine import Engine
 from vppacc._runtime.future import Future
@@ -29,8 +35,10 @@ def with_arrays_uploaded(calls: Calls, keywords: dict[str, Any]) -> Any:
 
     def upload(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
-            if not is_foreign_array(leaf) or isinstance(leaf, Loadable):
+            if isinstance(leaf, Loadable):
                 return leaf
+            if not is_foreign_array(leaf):
+                return map_fields(copy_if_buffer, leaf)
             if is_on_host(leaf):
                 leaf = from_dlpack(pytorch.values_of(leaf))
             elif engine.only_lane:

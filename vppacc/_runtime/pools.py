@@ -91,6 +91,8 @@ class BufferPool:
         self._has_host_side = direction is not Direction.remote and file_mode is not FileMode.p2p
         self._room = 0
         """The size class of the largest buffer so far. Smaller ones share its blocks."""
+        self._is_given_away = False
+        """Whether callers keep its device memory, which a shared size class would then waste."""
 
     def __repr__(self) -> str:
         mode = f" {self._file_mode.name}" if self._file_mode else ""

@@ -173,7 +173,7 @@ class _Plan:
                     return leaf.copy()
             elif pytorch.is_tensor(leaf):
                 target = pytorch.device_for(device.kind, device.index)
-                if not pytorch.is_dense(leaf):
+                if not pytorch.is_plain(leaf):
                     return leaf.detach().to(target, copy=True)
                 leaf = gap.flatten(pytorch.values_of(leaf))
             elif not (isinstance(leaf, Loadable) or is_foreign_array(leaf)):

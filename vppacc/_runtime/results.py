@@ -14,12 +14,13 @@ from vppacc._backends import bfloat16, pytorch
 from vppacc._backends.host import HostArray, from_dlpack, host_view
 from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._memory.cache import Lease
-from vppacc._runtime.arrays import is_foreign_array, map_fields, map_leaves
+from vppacc._runtime.arrays import BATCH_CONTAINERS, is_foreign_array, map_fields, map_leaves
 from vppacc._runtime.device_results import DeviceResults, OnDevice
 from vppacc._runtime.lane import Copy, Lane, Transfer
 from vppacc._runtime.meters import Recorder
 
 _WORTH_PINNING = 64 << 10
+_map_marks = partial(map_fields, containers=BATCH_CONTAINERS)
 
 
 def is_new_array(holder: list[Any]) -> bool:
@@ -103,7 +104,7 @@ class Results:
         assert staying
         self._copies.clear()  # a downloaded array may share its memory with one that stays
         staying.take_over(give_up_upload, depth)
-        return map_leaves(partial(map_fields, staying.fill), self._tree)
+        return map_leaves(partial(_map_marks, staying.fill), self._tree)
 
     def _note_if_marked(self, leaf: Any) -> Any:
         if type(leaf) is not OnDevice:
@@ -120,7 +121,7 @@ class Results:
         if type(leaf) is backend.xp.ndarray and leaf.data.device_id == backend.index:
             return self._download(leaf)
         if not is_foreign_array(leaf):
-            return map_fields(self._note_if_marked, leaf) if OnDevice.ever_made else leaf
+            return _map_marks(self._note_if_marked, leaf) if OnDevice.ever_made else leaf
         leaf = pytorch.values_of(leaf)
         if borrowed := self._lane.device._borrow(leaf):
             return self._download(borrowed[0])

@@ -265,6 +265,8 @@ class Storage:
         array = self.staging
         if array is None or self.borrowed is not None or not self.pool._has_host_side:
             array = self.host()
+        if self._device_handed_out and self.owner().lane.unified and self.borrowed is None:
+            return array.copy()  # on `cpu` there is only one side, which the caller has already
         self._handed_out = True
         if self.host_is_current and self.borrowed is None:
             array = array.view()
@@ -272,16 +274,14 @@ class Storage:
         return array
 
     def hand_out_device_side(self) -> tuple[DeviceArray, int]:
-        """The device side and its address. Of the caller's own array, they are a copy's."""
+        """The device side and its address. If the caller has that already, they are a copy's."""
         claim = self.owner()
         if self.phase is not PLACED:
             raise UsageError("That buffer never reached the device. Pass it to compute first.")
-        if claim.lane.unified and self.origin is ARRAY and self.borrowed is not None:
+        is_callers_on_host = self._handed_out or self.origin is ARRAY
+        if self._device_is_callers or (claim.lane.unified and is_callers_on_host):
             return self._copy_device_side(claim)
-        if self._device_is_callers:
-            return self._copy_device_side(claim)
-        self._device_handed_out = True
-        self._handed_out |= claim.lane.unified
+        self._device_handed_out = self.pool._is_given_away = True
         return self.device, self.device_address
 
     def _copy_device_side(self, claim: Claim) -> tuple[DeviceArray, int]:
@@ -301,6 +301,7 @@ class Storage:
         """Become a buffer of another accelerator's iteration, on the same device."""
         claim = self.owner()
         heir.budget.wait_for_room(heir, self.nbytes)
+        self._handed_out |= self._device_handed_out and heir.lane.unified
         if self.staging is not None and (self._handed_out or self.borrowed is not None):
             self._part_from_callers_array(self.staging, heir)
         if self._device_handed_out and not heir.lane.unified:
