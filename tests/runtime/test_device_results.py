@@ -83,6 +83,16 @@ def test_what_the_call_uploaded_or_made_is_handed_over_without_a_copy(acc, make,
         array[...] = 0  # it is the caller's to write
 
 
+def test_a_buffer_is_copied_only_after_the_copy_that_fills_it(acc):
+    def kernel(value):
+        staging = acc.device.allocate_pinned(3, np.int32)
+        staging.array[:] = value
+        return vpp.on_device(acc.device.upload(staging, stream=acc.device.create_stream()))
+
+    results = acc.map(itertools.repeat(kernel), range(10))
+    assert [array.tolist() for array in results] == [[value] * 3 for value in range(10)]
+
+
 def test_views_of_one_new_array_still_share_it(acc):
     def kernel(x):
         doubled = x + x

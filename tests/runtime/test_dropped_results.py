@@ -237,8 +237,14 @@ def test_another_streams_work_holds_nothing_up(lagging):
 
 @pytest.mark.parametrize("way", [by_prefetch, by_get_buf])
 def test_a_consumer_cannot_run_far_ahead_of_its_stream(never_caught_up, way):
-    used = []
-    way([numbers(MIB)] * 70, cupy.cuda.Stream(non_blocking=True), lambda _: used.append(in_use()))
+    consumer, used = SlowConsumer(70), []
+
+    def use(batch):
+        used.append(in_use())
+        consumer.use(batch[:ITEMS])
+
+    way((numbers(MIB, index * ITEMS) for index in range(70)), consumer.stream, use)
+    assert consumer.saw_the_right_bytes()
     assert 64 * MIB < max(used) <= (64 + 20 * 4) * MIB
 
 

@@ -194,8 +194,7 @@ class DeviceResults:
                 f"on_device was given an array that is not on the job's device, "
                 f"{self._lane.device}. Make it with self.xp."
             )
-        self._stream.wait(borrowed[1])
-        return borrowed[0]
+        return borrowed[0]  # the job's stream is current, and now follows the array's writer
 
     # When its work on the device has ended
 
