@@ -49,12 +49,11 @@ def random_windows(descriptor: int, dtype: np.dtype[Any], steps: int) -> Iterato
         yield Windows(descriptor, dtype, random.integers(count - LENGTH, size=ROWS).tolist())
 
 
-def train(path: str, dtype: str, vocabulary: int, steps: int) -> list[float]:
+def train(path: str, dtype: str, vocabulary: int, steps: int, device: Any) -> list[float]:
     """Teach a model to guess each token from the one before it. Returns the loss at each step."""
-    device = vpp.get_device()
     model = torch.nn.Sequential(
         torch.nn.Embedding(vocabulary, WIDTH), torch.nn.GELU(), torch.nn.Linear(WIDTH, vocabulary)
-    ).to(device.name if device.kind == "cuda" else "cpu")
+    ).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
     losses = []
     with open(path, "rb") as file:
@@ -75,6 +74,7 @@ if __name__ == "__main__":
     parser.add_argument("--vocabulary", type=int, default=256, help="one more than any token")
     parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
-    history = train(args.file, args.dtype, args.vocabulary, args.steps)
+    where = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    history = train(args.file, args.dtype, args.vocabulary, args.steps, where)
     for step in range(0, len(history), max(1, len(history) // 10)):
         print(f"step {step}: loss {history[step]:.3f}")

@@ -24,8 +24,8 @@ from tests.support import REAL_GPU, ROOT, STAND_IN, child_env
 
 LIMITS_S = {
     "versions": 15,
-    "findings": 50,
-    "tests": 160,
+    "findings": 80,
+    "tests": 130,
     "inputs": 15,
     "examples": 65,
     "benchmarks": 140,  # They run last, and also get the time that the other steps have left.

@@ -174,7 +174,7 @@ FEEDS = {
 
 
 def sees_the_right_bytes(torch, feed, count, on_batch=int):
-    items = 1 << 15
+    items = 1 << 18
     with torch.cuda.stream(torch.cuda.Stream()):
         table = torch.empty((count, 2), dtype=torch.int32, device="cuda")
         source = (numbers(items, index) for index in range(count))

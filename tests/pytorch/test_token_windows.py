@@ -32,9 +32,9 @@ def test_the_windows_are_the_files_tokens_up_to_its_last(example, torch_device, 
     assert targets.tolist() == [TOKENS[s + 1 : s + 1 + example.LENGTH].tolist() for s in starts]
 
 
-def test_the_model_learns(example, torch_device, path, monkeypatch):
-    monkeypatch.setenv("VPPACC_DEVICE", torch_device)
-    losses = example.train(path, "uint16", 300, steps=30)
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)])
+def test_the_model_learns(torch, example, kind, path):
+    losses = example.train(path, "uint16", 300, 30, torch.device(kind))
     assert len(losses) == 30 and losses[-1] < losses[0] / 2
 
 
