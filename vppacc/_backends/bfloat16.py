@@ -24,11 +24,15 @@ _python.PyCapsule_GetPointer.argtypes = [ctypes.py_object, ctypes.c_char_p]
 _python.PyCapsule_GetPointer.restype = ctypes.c_void_p
 
 
+def matches(dtype: np.dtype[Any]) -> bool:
+    return dtype.isbuiltin == ADDED_DTYPE and dtype.name == "bfloat16"  # a name is slow to get
+
+
 class Array(np.ndarray[Any, np.dtype[Any]]):
     """An ordinary NumPy array, but for its DLPack export."""
 
     def __dlpack__(self, **options: Any) -> Any:
-        if self.dtype.name != "bfloat16":
+        if not matches(self.dtype):
             return super().__dlpack__(**options)
         capsule = self.view(np.uint16, np.ndarray).__dlpack__(**options)
         name = _python.PyCapsule_GetName(capsule)
@@ -46,5 +50,4 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
 
 def exportable(array: Any) -> Any:
     """The same host array, as one that DLPack takes even if it holds bfloat16."""
-    is_ours = array.dtype.isbuiltin == ADDED_DTYPE and array.dtype.name == "bfloat16"
-    return array.view(Array) if is_ours and type(array) is np.ndarray else array
+    return array.view(Array) if matches(array.dtype) and type(array) is np.ndarray else array

@@ -44,8 +44,7 @@ _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE, _NOT_READY = 2, 3, 100, 600
 _STICKY = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
-_LAST_DEFAULT_STREAM = 2  # the handles 0, 1 and 2 name default streams of the current device
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # these and 0 name the current device's default streams
 _BORROWED = (cupy.cuda.UnownedMemory, cupy._core.dlpack.DLPackMemory)
 _TIMED = runtime.eventBlockingSync  # without this flag, a wait spins a core
 _UNTIMED = runtime.eventBlockingSync | runtime.eventDisableTiming
@@ -155,7 +154,7 @@ class _CudaStream(Stream):
         super().__init__(backend)
         self._stream = stream
         self._ptr: int = stream.ptr
-        self._call = backend.call_directly if self._ptr > _LAST_DEFAULT_STREAM else backend.call
+        self._call = backend.call_directly if self._ptr > _PER_THREAD_STREAM else backend.call
         self._torch_stream: Any = None
         self._kept_current = False
 
@@ -279,7 +278,8 @@ class CudaBackend(Backend):
         self.spare_events: dict[int, list[int]] = {_TIMED: [], _UNTIMED: []}
         self.spare_streams: list[Any] = []
         self.lasting_streams: dict[int, Any] = {}
-        """By pointer, those never to be destroyed, as a spare one could be by the collector."""
+        """By pointer, the streams that must never be destroyed: those that PyTorch may yet use, and
+        our own, which the collector could otherwise destroy on their way to being spare."""
         start = self.create_stream().record()
         start.synchronize()
         self.anchor = start, perf_counter()

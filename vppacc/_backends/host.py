@@ -48,7 +48,7 @@ def host_view(address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -
     """A contiguous array over host memory. It and all its views keep `owner` alive."""
     window = _Window.from_address(address)
     window.owner = owner
-    if dtype.isbuiltin == bfloat16.ADDED_DTYPE and dtype.name == "bfloat16":
+    if bfloat16.matches(dtype):
         return bfloat16.Array(shape, dtype, window)
     return np.ndarray(shape, dtype, window)
 

@@ -17,7 +17,7 @@ from vppacc._runtime.buffer import Buffer
 from vppacc._runtime.lane import ForeignWrite, Lane, Transfer
 from vppacc._runtime.loadable import Packed
 from vppacc._runtime.pools import BufferPool
-from vppacc._runtime.storage import ARRAY, CHAIN, LOADED, MIRROR, PLACED, POOL, Origin, Storage
+from vppacc._runtime.storage import ARRAY, CHAIN, LOADED, MIRROR, POOL, Origin, Storage
 
 
 class Iteration(Claim):
@@ -156,8 +156,7 @@ class Iteration(Claim):
         """Take a buffer from another accelerator's iteration. `lane` is ours on its device."""
         buffer = source.buffer_of(pool)
         storage = buffer._storage
-        if storage.phase is not PLACED:
-            raise UsageError("That buffer never reached the device. Pass it to compute first.")
+        storage.require_placed()
         self._move_to(lane)
         storage.pass_on(self)
         del source.buffers[pool]

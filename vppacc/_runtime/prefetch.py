@@ -114,12 +114,11 @@ def _copied(
 
 def _copy_on_host(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
-        if type(leaf) is np.ndarray and leaf.dtype.isbuiltin == 1:
+        is_ordinary = type(leaf) is np.ndarray and leaf.dtype.isbuiltin == 1
+        if is_ordinary or not holds_numbers(leaf):
             return leaf.copy()
-        if holds_numbers(leaf):
-            native = leaf.dtype.newbyteorder("=")
-            return bfloat16.exportable(plain_array(leaf).astype(native, order="C"))
-        return leaf.copy()
+        native = leaf.dtype.newbyteorder("=")
+        return bfloat16.exportable(plain_array(leaf).astype(native, order="C"))
     if pytorch.is_tensor(leaf):
         return leaf.detach().to("cpu", copy=True)
     if isinstance(leaf, Loadable) or is_foreign_array(leaf):

@@ -215,6 +215,10 @@ class Storage:
             if self.device is not self.staging and isinstance(self.device, np.ndarray):
                 set_writable(self.device, False)
 
+    def require_placed(self) -> None:
+        if self.phase is not PLACED:
+            raise UsageError("That buffer never reached the device. Pass it to compute first.")
+
     def leave_device(self) -> None:
         """Its iteration moves to another device, where a device side from earlier is of no use."""
         if self.device is not None and (self.phase is PLACED or self.arrival is not None):
@@ -276,8 +280,7 @@ class Storage:
     def hand_out_device_side(self) -> tuple[DeviceArray, int]:
         """The device side and its address. If the caller has that already, they are a copy's."""
         claim = self.owner()
-        if self.phase is not PLACED:
-            raise UsageError("That buffer never reached the device. Pass it to compute first.")
+        self.require_placed()
         is_callers_on_host = self._handed_out or self.origin is ARRAY
         if self._device_is_callers or (claim.lane.unified and is_callers_on_host):
             return self._copy_device_side(claim)
