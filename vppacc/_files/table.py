@@ -7,6 +7,7 @@ import fcntl
 import os
 import stat
 import threading
+import warnings
 from collections.abc import Callable
 
 from vppacc._errors import UsageError
@@ -27,6 +28,8 @@ from vppacc._files.moving import read_bytes
 from vppacc._files.routes import Routing
 
 _GONE = (errno.ENOENT, errno.ESTALE)
+_USERS_FRAME = 8
+"""How far up from `_warn_of_lost_header` the call of `file_buf` or `sync_output_to_file` is."""
 
 
 def _clash(name: str) -> UsageError:
@@ -40,6 +43,15 @@ def _no_offsets(name: str) -> UsageError:
     return UsageError(
         f"{name!r} is a pipe or terminal, which has no offsets. "
         "Use sync_output_to_file with append=True."
+    )
+
+
+def _warn_of_lost_header(name: str) -> None:
+    warnings.warn(
+        f"The header of {name!r} will be lost: an output path is emptied, whatever header_bytes "
+        'is. To keep the header, open the file with "r+b" and pass that.',
+        RuntimeWarning,
+        stacklevel=_USERS_FRAME,
     )
 
 
@@ -88,12 +100,16 @@ class FileTable:
             if fd >= 0:
                 os.close(fd)
 
-    def output(self, file: FileLike, append: bool, routing: Routing) -> File:
+    def output(
+        self, file: FileLike, append: bool, routing: Routing, has_header: bool = False
+    ) -> File:
         """Open for writing. A path is created now, and emptied by `prepare` or `close`."""
         if (name := path_of(file)) is None:
             opened = self._open_output(file, append)
         else:
-            opened = self._known_output(name) or self._output_path(name, append, routing)
+            opened = self._known_output(name) or self._output_path(
+                name, append, routing, has_header
+            )
         if opened.stream and not append:
             raise _no_offsets(opened.name)
         if routing.least:
@@ -183,7 +199,7 @@ class FileTable:
             return None
         return file if leads_to(name, file.identity) else None
 
-    def _output_path(self, name: str, append: bool, routing: Routing) -> File:
+    def _output_path(self, name: str, append: bool, routing: Routing, has_header: bool) -> File:
         try:
             fd = open_at_once(name, os.O_WRONLY | os.O_CREAT)
         except OSError as error:
@@ -199,17 +215,20 @@ class FileTable:
             file = self._holder.adopt(fd, name, status, identity, os.O_WRONLY)
             if routing.least:
                 file.route(routing)  # before it is due to be emptied
-            self._note_output(file, status.st_size)
+            self._note_output(file, status.st_size, has_header)
         else:
             file = self._holder.keep(fd, name, status, identity)
         self._output_paths[name] = file
         return file
 
-    def _note_output(self, file: File, size: int) -> None:
+    def _note_output(self, file: File, size: int, has_header: bool) -> None:
         with self._lock:
             if output := self._outputs.get(file.identity):
                 output.file = file  # the name that it had may be gone
             elif size and file.identity in self._inputs:
                 raise _clash(file.name)
             else:
+                # A warning that is raised as an error leaves the file off the record, and so whole.
+                if size and has_header:
+                    _warn_of_lost_header(file.name)
                 self._outputs[file.identity] = _Output(file, emptied=not size)

@@ -537,7 +537,8 @@ class VPP_ACC:
             count: The range's length in items. For an input, `None` reads to the file's end.
             file_offset: Where the range starts in the file, in items after the header.
             buf_offset: Where it starts in the buffer, in items. `None` follows the last range.
-            header_bytes: How many bytes at the file's start to skip.
+            header_bytes: How many bytes at the file's start to skip. An output path loses them
+                when it is emptied, with a `RuntimeWarning`. A file opened with "r+b" keeps them.
 
         Raises:
             OSError: The file cannot be opened, is too short, or does not hold whole items.
@@ -632,7 +633,8 @@ class VPP_ACC:
             buf_offset: Where it starts in the buffer, in items.
             append: Write at the file's end, in the order of the calls. If the iteration is never
                 received, its appends are cut off the file again.
-            header_bytes: How many bytes at the file's start to skip.
+            header_bytes: How many bytes at the file's start to skip. A path loses them when it is
+                emptied, with a `RuntimeWarning`. A file opened with "r+b" keeps them.
 
         Returns:
             A future that ends when the range is written. The receive body waits for it anyway.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 from functools import partial
+from operator import index
 from time import perf_counter
 from typing import SupportsIndex
 
@@ -80,7 +81,8 @@ def file_buf(
             raise TypeError("An output file has no end to read to. Give file_buf a count.")
         else:
             storage.place_among_ties(first, nbytes)  # a refused call must create no file
-            opened = pipeline.files.output(file, False, routing_for(pool, iteration.lane, nbytes))
+            routing = routing_for(pool, iteration.lane, nbytes)
+            opened = pipeline.files.output(file, False, routing, index(header_bytes) > 0)
             storage.tie(Tie(first, nbytes, opened, offset))
     iteration.needs_host_work = True
     return iteration.buffers[pool] if pool in iteration.buffers else iteration.add(storage)

@@ -6,6 +6,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from functools import partial
+from operator import index
 from time import perf_counter
 from typing import SupportsIndex
 
@@ -125,7 +126,8 @@ def sync_output_to_file(
     offset = file_position(file_offset, header_bytes, buffer.dtype.itemsize)
     if append and offset:
         raise ValueError("An append lands at the file's end. Leave out the offset and the header.")
-    opened = pipeline.files.output(file, append, routing_for(storage.pool, iteration.lane, nbytes))
+    routing = routing_for(storage.pool, iteration.lane, nbytes)
+    opened = pipeline.files.output(file, append, routing, index(header_bytes) > 0)
     with _downloading(pipeline, iteration):
         position = None if append else offset
         return _write_range(pipeline, iteration, storage, first, nbytes, opened, position)
