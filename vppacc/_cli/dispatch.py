@@ -42,7 +42,7 @@ def run(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         _discard_unwritten_output()
         return 128 + signal.SIGPIPE
-    except (OSError, ValueError, MemoryError, vpp.Error) as error:
+    except (OSError, ValueError, MemoryError, Warning, vpp.Error) as error:
         _discard_unwritten_output()
         messages.report(error)
         return 1

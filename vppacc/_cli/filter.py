@@ -10,18 +10,29 @@ import numpy as np
 
 from vppacc._cli import messages, options, signals
 from vppacc.filters.file_filter import FileFilter
+from vppacc.filters.file_filter._accelerator import DEFAULT_DTYPE
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="raw items; - is standard input")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="OUT", help="the one output; - is standard output"
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="raw items or, for a .npy output, .npy files too; - is standard input",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="OUT",
+        help="the one output: raw items, or a flat array if it ends in .npy; - is standard output",
     )
     parser.add_argument(
         "--dtype",
         type=_dtype,
-        default="int32",
-        help="the items' NumPy type, such as uint8, float32 or '>i2' (default: int32)",
+        default=DEFAULT_DTYPE,
+        help="the items' NumPy type, such as uint8, float32 or '>i2' "
+        "(default: int32, or an array's own)",
     )
     parser.add_argument(
         "--drop",
@@ -43,14 +54,12 @@ def run(args: argparse.Namespace) -> int:
         FileFilter(device) as acc,
     ):
         cancels.append(acc.cancel)
-        counts = acc.filter(
-            sources, target, dtype=args.dtype, drop=args.drop, mode=args.mode, overwrite=args.force
-        )
+        counts, dtype = acc._filter(sources, target, args.dtype, args.drop, args.mode, args.force)
         stats = acc.stats()
     if args.stats:
         messages.say(str(stats))
     if not args.quiet:
-        speed = counts.read * args.dtype.itemsize / stats.seconds / 1e6
+        speed = counts.read * dtype.itemsize / stats.seconds / 1e6
         devices = ",".join(map(str, acc.devices))
         messages.say(
             f"kept {counts.kept:,} of {counts.read:,} items, {speed:,.0f} MB/s on {devices}"

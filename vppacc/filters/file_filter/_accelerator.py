@@ -17,11 +17,15 @@ from vppacc.filters._runs import end_run
 from vppacc.filters._streams import append, is_plain
 from vppacc.filters.file_filter._batches import Batcher
 from vppacc.filters.file_filter._compaction import compact
+from vppacc.filters.file_filter._npy import has_npy_name
 from vppacc.filters.file_filter._rule import Rule, rule_for
 
 # A GPU's link wants long copies. On a CPU, smaller batches cost more in thread hops than they
 # save in cache misses, and larger ones take longer to allocate.
 _BATCH_SIZES = {"cuda": 16 << 20, "cpu": 8 << 20, "emu": 1 << 20}
+
+DEFAULT_DTYPE = np.dtype(np.int32, copy=True)
+"""An int32 whose identity shows that none was given. `None` cannot, since it means float64."""
 
 
 @dataclass(frozen=True)
@@ -69,19 +73,24 @@ class FileFilter(vpp.VPP_ACC):
         sources: File | Iterable[File],
         target: File,
         *,
-        dtype: DTypeLike = np.int32,
+        dtype: DTypeLike = DEFAULT_DTYPE,
         drop: SupportsFloat = 0,
         mode: vpp.FileMode = vpp.h2c,
         overwrite: bool = False,
     ) -> Counts:
         """Write the items of `sources` that are not `drop` to `target`, in order.
 
+        A `target` path that ends in `.npy` becomes a one-dimensional NumPy file, and each `.npy`
+        source then gives its array's items, in C order. For any other `target`, every source is
+        raw items, and a `.npy` one gets a `RuntimeWarning`.
+
         Args:
-            sources: One file of raw items, or several. Each is a path, or a binary file, which is
-                read from its position.
+            sources: One file, or several. Each is a path, or a binary file, which is read from
+                its position.
             target: A path, which appears only when it is complete, or a binary file, which is
                 appended to.
             dtype: The items' type: an integer or a float of up to 64 bits, in either byte order.
+                The default is int32 for raw items, and an array's own type for an array.
             drop: The value to leave out. 0 drops -0.0 too, and NaN drops every NaN.
             mode: `vpp.h2c` moves files through host memory, and `vpp.p2p` straight to and from
                 the device.
@@ -93,17 +102,48 @@ class FileFilter(vpp.VPP_ACC):
         Raises:
             FileExistsError: `target` exists, and `overwrite` is false.
             OSError: A file cannot be read or written, a source is not a whole number of items, or
-                `target` is a source.
-            ValueError: `dtype` cannot hold `drop`.
+                `target` is a source. For a `.npy` target also: it is no regular file, a `.npy`
+                source is damaged or has data after its array, or the sources and `dtype` disagree.
+            ValueError: The items' type cannot be filtered, or cannot hold `drop`.
             concurrent.futures.CancelledError: `cancel` was called.
         """
-        rule = rule_for(dtype, drop)
+        return self._filter(sources, target, dtype, drop, mode, overwrite)[0]
+
+    def _filter(
+        self,
+        sources: File | Iterable[File],
+        target: File,
+        dtype: DTypeLike,
+        drop: SupportsFloat,
+        mode: vpp.FileMode,
+        overwrite: bool,
+    ) -> tuple[Counts, np.dtype[Any]]:
+        """`filter`, which also returns the type that the items turned out to have."""
         files = _as_list(sources)
         if not _is_file(target, "write"):
             raise TypeError(f"The target is {target!r}. Pass a path, or a file opened with 'wb'.")
-        batches = Batcher(self, np.dtype(dtype), mode, self._batch_size).batches(files)
+        stated, dtype = dtype is not DEFAULT_DTYPE, np.dtype(dtype)
+        if not (isinstance(target, PATH_TYPES) and has_npy_name(target)):
+            rule = rule_for(dtype, drop)
+            batcher = Batcher(self, dtype, mode, self._batch_size, warns_of_npy=True)
+            with atomic_output(target, overwrite=overwrite, inputs=files) as output:
+                return self._run(batcher.batches(files), output, rule, mode), dtype
+
+        # A raw job starts sooner without these.
+        from vppacc.filters.file_filter._npy_input import raw_items
+        from vppacc.filters.file_filter._npy_output import folder_of, header_for
+
+        folder = folder_of(target)
+        # The output comes first, so that nothing is taken from a pipe for a job that is refused.
         with atomic_output(target, overwrite=overwrite, inputs=files) as output:
-            return self._run(batches, output, rule, mode)
+            dtype, items = raw_items(files, dtype, stated, folder)
+            rule = rule_for(dtype, drop)
+            batcher = Batcher(self, dtype, mode, self._batch_size, warns_of_npy=False)
+            append(output, header_for(dtype, 0))
+            counts = self._run(batcher.batches(items), output, rule, mode)
+            output.seek(0)
+            output.write(header_for(dtype, counts.kept))
+            return counts, dtype
 
     def _run(
         self, batches: Iterator[vpp.Buffer], output: BinaryIO, rule: Rule, mode: vpp.FileMode
@@ -178,7 +218,7 @@ def filter_files(
     sources: File | Iterable[File],
     target: File,
     *,
-    dtype: DTypeLike = np.int32,
+    dtype: DTypeLike = DEFAULT_DTYPE,
     drop: SupportsFloat = 0,
     device: Any = None,
     mode: vpp.FileMode = vpp.h2c,
@@ -190,8 +230,10 @@ def filter_files(
     accelerator of its own. For many jobs, keep a `FileFilter`.
 
     Args:
-        sources: A path or a binary file of raw items of `dtype`, or several.
-        target: A path, which appears only when it is complete, or a binary file.
+        sources: A path or a binary file of raw items of `dtype`, or several. For a `.npy` target
+            they may be `.npy` files too.
+        target: A path, which appears only when it is complete, or a binary file. A path that ends
+            in `.npy` becomes a one-dimensional NumPy file.
         device: As for `VPP_ACC`.
 
     Returns:

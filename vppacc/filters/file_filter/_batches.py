@@ -14,17 +14,29 @@ import numpy as np
 import vppacc as vpp
 from vppacc.filters._output import PATH_TYPES, File, Path, name_of
 from vppacc.filters._streams import is_plain, read_into
+from vppacc.filters.file_filter._npy import MAGIC, has_npy_name, warn_of_raw_npy
 
 _TINY = 32 << 10
+_STANDARD_INPUT = 0
 
 
 class Batcher:
-    """Makes the input buffers of one run. Take each from `batches` in a send body of its own."""
+    """Makes the input buffers of one run. Take each from `batches` in a send body of its own.
+
+    With `warns_of_npy`, a `.npy` file gets a warning, where it can be told without costing a raw
+    file a system call: by bytes that pass through here anyway, or else by its name.
+    """
 
     def __init__(
-        self, acc: vpp.VPP_ACC, dtype: np.dtype[Any], mode: vpp.FileMode, batch_size: int
+        self,
+        acc: vpp.VPP_ACC,
+        dtype: np.dtype[Any],
+        mode: vpp.FileMode,
+        batch_size: int,
+        warns_of_npy: bool,
     ) -> None:
         self._acc = acc
+        self._warns_of_npy = warns_of_npy
         self._dtype = dtype
         self._itemsize = dtype.itemsize
         self._batch_size = batch_size
@@ -44,7 +56,7 @@ class Batcher:
                     yield from self._flush()
                 if self._gather(file, status.st_size):
                     continue
-                if _has_true_size(status):
+                if has_true_size(status) and not has_npy_name(file):
                     yield from self._tie(file, status.st_size)
                     continue
             yield from self._flush()
@@ -67,6 +79,8 @@ class Batcher:
             os.close(fd)
         if len(data) != size:
             return False
+        if data.startswith(MAGIC) and self._warns_of_npy:
+            warn_of_raw_npy(path)
         self._whole_items(size, path)
         self._gathered += data
         self._packed_bytes += size
@@ -93,13 +107,16 @@ class Batcher:
             # Opened once, so that all pieces are of one file even if another takes its name.
             with open(file, "rb", buffering=0) as opened:
                 yield from self._pieces(opened)
-        elif is_plain(file) and _has_true_size(os.fstat(file.fileno())):
+        elif is_plain(file) and has_true_size(os.fstat(file.fileno())):
             yield from self._ranges(file)
         else:
             yield from self._stream(file)
 
     def _ranges(self, file: BinaryIO) -> Iterator[vpp.Buffer]:
         start = file.tell()
+        suspect = self._warns_of_npy and (has_npy_name(file) or file.fileno() == _STANDARD_INPUT)
+        if suspect and os.pread(file.fileno(), len(MAGIC), start) == MAGIC:
+            warn_of_raw_npy(file)
         items = self._whole_items(max(0, file.seek(0, os.SEEK_END) - start), file)
         for first in range(0, items, self._batch_items):
             count = min(self._batch_items, items - first)
@@ -109,7 +126,10 @@ class Batcher:
         nbytes, count = 0, self._batch_items
         while count == self._batch_items:
             buffer = self._acc.alloc_buf(self._host_pool, self._batch_items)
-            filled = read_into(file, buffer.host.data.cast("B"))
+            room = buffer.host.data.cast("B")
+            filled = read_into(file, room)
+            if self._warns_of_npy and not nbytes and room[:filled][: len(MAGIC)] == MAGIC:
+                warn_of_raw_npy(file)
             nbytes += filled
             self._whole_items(nbytes, file)
             count = filled // self._itemsize
@@ -123,7 +143,7 @@ class Batcher:
         return items
 
 
-def _has_true_size(status: os.stat_result) -> bool:
+def has_true_size(status: os.stat_result) -> bool:
     """Files in /proc claim to be empty, and those in /sys to fill a page."""
     doubtful = not status.st_blocks and status.st_size in (0, mmap.PAGESIZE)
     return stat.S_ISREG(status.st_mode) and not doubtful

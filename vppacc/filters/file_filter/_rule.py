@@ -35,12 +35,16 @@ def rule_for(dtype: DTypeLike, drop: SupportsFloat) -> Rule:
     return _rule_for(np.dtype(dtype), number.item())
 
 
-@functools.lru_cache(maxsize=256)
-def _rule_for(dtype: np.dtype[Any], drop: Any) -> Rule:
+def check_dtype(dtype: np.dtype[Any]) -> None:
     if dtype.kind not in "iuf" or dtype.itemsize > 8:
         raise ValueError(
             f"Items of {dtype} cannot be filtered. Use integers or floats of at most 64 bits."
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _rule_for(dtype: np.dtype[Any], drop: Any) -> Rule:
+    check_dtype(dtype)
     bits = np.dtype(f"u{dtype.itemsize}")
 
     def bits_of(value: float) -> int:
