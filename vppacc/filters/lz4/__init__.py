@@ -7,12 +7,21 @@ from vppacc.filters.lz4._accelerators import (
     decompress_file,
 )
 from vppacc.filters.lz4._blocks import Blocks
-from vppacc.filters.lz4._codec import compress_blocks, compress_bound, decompress_blocks
+from vppacc.filters.lz4._codec import (
+    compress_blocks,
+    compress_bound,
+    decompress_bare_blocks,
+    decompress_blocks,
+)
 from vppacc.filters.lz4._conversion import Outcome
 from vppacc.filters.lz4._format import FrameError, FrameWriter
 from vppacc.filters.lz4._reader import FrameReader
+from vppacc.filters.lz4._table import BAD_BLOCK, BAD_ROW, UNCOMPRESSED
 
 __all__ = [
+    "BAD_BLOCK",
+    "BAD_ROW",
+    "UNCOMPRESSED",
     "Blocks",
     "Compressor",
     "Decompressor",
@@ -23,6 +32,7 @@ __all__ = [
     "compress_blocks",
     "compress_bound",
     "compress_file",
+    "decompress_bare_blocks",
     "decompress_blocks",
     "decompress_file",
 ]

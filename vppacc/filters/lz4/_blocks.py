@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vppacc as vpp
-from vppacc.filters.lz4._format import WORD, FrameError, damaged
+from vppacc.filters.lz4._format import STORED, WORD, FrameError, damaged
+from vppacc.filters.lz4._table import UNCOMPRESSED
 
 BAD_DATA = "a block does not decode"
 BAD_CHECKSUM = "a block's checksum does not match"
@@ -38,12 +39,13 @@ class Layout:
     """The file, or the bytes if they have been read."""
     has_checksums: bool
     rows: list[tuple[int, int, int, int]]
-    """`Block` of decompress.cu: the data's start, the size word, the room, and the room's start."""
+    """The table for `decompress_bare_blocks`, with the blocks' rooms end to end."""
     nbytes: int = 0
     capacity: int = 0
 
     def add(self, size_word: int, nbytes: int, room: int) -> None:
-        self.rows.append((self.nbytes + WORD, size_word, room, self.capacity))
+        size = size_word & ~STORED | (UNCOMPRESSED if size_word & STORED else 0)
+        self.rows.append((self.nbytes + WORD, size, self.capacity, room))
         self.nbytes += WORD + nbytes
         self.capacity += room
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import vppacc as vpp
-from vppacc.filters.lz4 import _host, _warps
-from vppacc.filters.lz4._blocks import Blocks
+from vppacc.filters.lz4 import _host, _table, _warps
+from vppacc.filters.lz4._blocks import BAD_CHECKSUM, BAD_DATA, Blocks
 from vppacc.filters.lz4._format import SMALLEST_BLOCK_SIZE, WORD, block_size_code
 
 
@@ -79,9 +79,73 @@ def decompress_blocks(acc: vpp.VPP_ACC, source: Any, blocks: Blocks, target: Any
     target = _as_target(target, blocks.capacity, "Blocks.capacity")
     if not blocks.nbytes:
         return 0
+    layout, on_cpu = blocks._layout, acc.device.kind == "cpu"
+    table = acc.xp.asarray(np.array(layout.rows, np.int64))
+    statuses = decompress_bare_blocks(acc, source, table, target)
+    if layout.has_checksums:
+        (_host if on_cpu else _warps).verify(source, table, statuses)
+    sizes: list[int] = statuses.tolist()
+    if min(sizes) < 0:
+        index, status = next(pair for pair in enumerate(sizes) if pair[1] < 0)
+        raise layout.error(index, BAD_CHECKSUM if status == _table.BAD_CHECKSUM else BAD_DATA)
+
+    # Each block has gone to where it belongs if all those before it have filled their rooms.
+    total, last_place = sum(sizes), layout.rows[-1][2]
+    if total - sizes[-1] < last_place:
+        pieces = [(row[2], size) for row, size in zip(layout.rows, sizes, strict=True)]
+        if on_cpu:
+            _host.close_gaps(target, pieces)
+        else:
+            _warps.close_gaps(acc.xp, target, pieces)
+    return total
+
+
+def decompress_bare_blocks(acc: vpp.VPP_ACC, source: Any, table: Any, target: Any) -> Any:
+    """Inside `acc.kernel` or a `Loadable`'s `unpack`: decode LZ4 blocks that have no frame.
+
+    Any bytes and any table are safe: a block touches nothing outside its own two ranges.
+
+    Args:
+        acc: The accelerator whose kernel is running.
+        source: A contiguous device array that holds the blocks.
+        table: Integers, on the host or the device, with a row of four for each block: its start
+            in `source`, its size, its place in `target`, and the room that it has there. All are
+            in bytes, and a size or a room is under 2 GiB, as in LZ4 itself. Add `UNCOMPRESSED` to
+            the size of a block that is only to be copied. Rooms must not overlap.
+        target: A contiguous device array. What a block leaves of its room is undefined.
+
+    Returns:
+        A device array with an int64 status for each row, which nothing has waited for: the bytes
+        that the block decoded to; `BAD_BLOCK` if it is damaged or outgrows its room; or `BAD_ROW`
+        if the row reaches outside the arrays. The last two are negative.
+
+    Raises:
+        TypeError: `table` does not hold integers.
+        ValueError: An array is strided, `target` is read-only or overlaps `source`, or `table`
+            has another shape.
+
+    Example:
+        >>> def kernel(self, block, nbytes):
+        ...     data = self.xp.empty(nbytes, np.uint8)
+        ...     statuses = decompress_bare_blocks(self, block, [(0, len(block), 0, nbytes)], data)
+        ...     assert statuses[0] == nbytes
+        ...     return data
+    """
+    xp = acc.xp
+    source, target = _as_bytes(source, "source"), _as_target(target, 0, "")
+    if xp.may_share_memory(source, target):
+        raise ValueError("the source and the target overlap; decode into another array")
+    table = xp.asarray(table)
+    if not table.size:
+        return xp.empty(0, np.int64)
+    if table.dtype.kind not in "iu":
+        raise TypeError(f"the table holds {table.dtype}; pass integers")
+    if table.ndim != 2 or table.shape[1] != 4:
+        raise ValueError(f"the table's shape is {table.shape}; give each block a row of four")
+    table = xp.ascontiguousarray(table, np.int64)
     if acc.device.kind == "cpu":
-        return _host.decompress(source, blocks._layout, target)
-    return _warps.decompress(acc.xp, source, blocks._layout, target)
+        return _host.decompress(source, table, target)
+    return _warps.decompress(xp, source, table, target)
 
 
 def _as_target(array: Any, least: int, sized_by: str) -> Any:

@@ -8,8 +8,14 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from vppacc.filters.lz4._blocks import BAD_CHECKSUM, BAD_DATA, Layout
+import vppacc as vpp
 from vppacc.filters.lz4._format import STORED, WORD, checksum, word
+from vppacc.filters.lz4._kernels import kernel_in
+from vppacc.filters.lz4._table import BAD_BLOCK, BAD_CHECKSUM, BAD_ROW, LARGEST_BLOCK, UNCOMPRESSED
+
+# A loop in Python needs no compiler, and its cost does not show if the blocks are few or large.
+_FEW_BLOCKS = 16
+_LARGE_BLOCK = 32 << 10
 
 
 @functools.cache
@@ -44,24 +50,58 @@ def compress(source: NDArray[np.uint8], target: NDArray[np.uint8], block_size: i
     return end
 
 
-def decompress(source: NDArray[np.uint8], layout: Layout, target: NDArray[np.uint8]) -> int:
+@functools.cache
+def _native_loop() -> vpp.Kernel | None:
+    kernel = kernel_in("decompress_each.cpp")
+    try:
+        kernel.compile()
+    except vpp.CompileError:
+        return None
+    return kernel
+
+
+def decompress(
+    source: NDArray[np.uint8], table: NDArray[np.int64], target: NDArray[np.uint8]
+) -> NDArray[np.int64]:
+    statuses = np.empty(len(table), np.int64)
     decode = _liblz4().LZ4_decompress_safe
-    source_at, target_at, blocks = source.ctypes.data, target.ctypes.data, source.data
+    are_many_and_small = len(table) > max(_FEW_BLOCKS, table[:, 3].sum() // _LARGE_BLOCK)
+    if are_many_and_small and (loop := _native_loop()):
+        address = ctypes.cast(decode, ctypes.c_void_p).value
+        loop(1, 1, (address, source, len(source), table, len(table), target, len(target), statuses))
+        return statuses
+
+    source_at, target_at = source.ctypes.data, target.ctypes.data
+    for index, (start, flagged_size, place, room) in enumerate(table.tolist()):
+        size = flagged_size & ~UNCOMPRESSED
+        is_valid = min(start, size, place, room) >= 0 and max(size, room) <= LARGEST_BLOCK
+        if not is_valid or start + size > len(source) or place + room > len(target):
+            size = BAD_ROW
+        elif size == flagged_size:
+            size = max(BAD_BLOCK, decode(source_at + start, target_at + place, size, room))
+        elif size > room:
+            size = BAD_BLOCK
+        else:
+            target[place : place + size] = source[start : start + size]
+        statuses[index] = size
+    return statuses
+
+
+def verify(
+    source: NDArray[np.uint8], table: NDArray[np.int64], statuses: NDArray[np.int64]
+) -> None:
+    blocks = source.data
+    for index, (start, flagged_size, _, _) in enumerate(table.tolist()):
+        stop = start + (flagged_size & ~UNCOMPRESSED)
+        if word(checksum(blocks[start:stop])) != blocks[stop : stop + WORD]:
+            statuses[index] = BAD_CHECKSUM
+
+
+def close_gaps(target: NDArray[np.uint8], pieces: list[tuple[int, int]]) -> None:
     end = 0
-    for index, (start, size_word, room, _) in enumerate(layout.rows):
-        size = size_word & ~STORED
-        stop = start + size
-        if (
-            layout.has_checksums
-            and word(checksum(blocks[start:stop])) != blocks[stop : stop + WORD]
-        ):
-            raise layout.error(index, BAD_CHECKSUM)
-        if size_word & STORED:
-            target[end : end + size] = source[start:stop]
-        elif (size := decode(source_at + start, target_at + end, size, room)) < 0:
-            raise layout.error(index, BAD_DATA)
+    for start, size in pieces:
+        target[end : end + size] = target[start : start + size]
         end += size
-    return end
 
 
 def decode_linked(block: memoryview, room: int, history: bytes) -> bytes | None:

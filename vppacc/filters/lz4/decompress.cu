@@ -1,20 +1,10 @@
-// LZ4 decompression: one warp decodes one independent block, of any size.
+// LZ4 decompression: one warp decodes one bare block, of any size.
 //
 // Only the walk from token to token is serial. The warp walks 32 sequences and leaves one with each
 // lane; then the lanes copy at the same time, as far as their matches do not depend on each other.
 // No length or offset is used before it has been checked, so any bytes at all are safe to decode.
 
-constexpr i64 BAD_DATA = -1;
-constexpr i64 BAD_CHECKSUM = -2;
 constexpr u32 LANE_COPY = 32;  // a longer copy is shared by the warp
-
-// A row of the table that the frame reader makes.
-struct Block {
-  i64 start;  // of its data in the source
-  i64 size_word;
-  i64 room;  // the most that it may decode to
-  i64 slot;  // where that room starts in the scratch memory
-};
 
 struct Sequence {
   u32 literals_at;  // in the input; the match's offset follows them
@@ -31,10 +21,11 @@ struct Cursor {
   u32 read;
   u32 written;
 
-  // Completes a length from a token. In a block of up to 16 MiB it cannot overflow.
+  // Completes a length from a token. It gives up on one that outgrows the room, and so before the
+  // length could overflow.
   __device__ bool finish_length(u32& length) {
     if (length < LONG_LENGTH) return true;
-    while (read < size) {
+    while (read < size && length <= room) {
       const u32 more = in[read++];
       length += more;
       if (more < 255) return true;
@@ -107,47 +98,40 @@ __device__ inline void copy_matches(u8* out, const Sequence& own, u32 offset) {
   }
 }
 
-// Returns the size of the output, or BAD_DATA.
+// Returns the size of the output, or BAD_BLOCK.
 __device__ inline i64 decode(const u8* in, u32 size, u8* out, u32 room) {
-  if (size == 0) return BAD_DATA;
+  if (size == 0) return BAD_BLOCK;
   Cursor cursor = {in, size, room, 0, 0};
   while (cursor.read < size) {
     Sequence own = {};
     for (u32 owner = 0; owner < WARP && cursor.read < size; owner++) {
       Sequence sequence;
-      if (!cursor.next(sequence)) return BAD_DATA;
+      if (!cursor.next(sequence)) return BAD_BLOCK;
       if (owner == threadIdx.x) own = sequence;
     }
     const u8* offset_at = in + own.literals_at + own.literal_count;
     const u32 offset = own.match_length ? offset_at[0] | offset_at[1] << 8 : 0;
     const bool outside = own.match_length && (offset == 0 || offset > own.match_at);
-    if (__any_sync(ALL_LANES, outside)) return BAD_DATA;
+    if (__any_sync(ALL_LANES, outside)) return BAD_BLOCK;
     copy_literals(out, in, own);
     copy_matches(out, own, offset);
   }
   return cursor.written;
 }
 
-__device__ inline bool checksum_matches(const u8* data, u32 size) {
-  const u8* at = data + size;
-  return warp_xxhash32(data, size) == (at[0] | at[1] << 8 | at[2] << 16 | u32(at[3]) << 24);
-}
-
-// Block i of `source` is decoded into its slot of `scratch`.
+// Each thread block, which is one warp, decodes the block of one row.
 extern "C" __global__ void __launch_bounds__(WARP)
-lz4_decompress(const u8* __restrict__ source, const Block* __restrict__ blocks, int has_checksums,
-               u8* scratch, Piece* pieces) {
-  const Block block = blocks[blockIdx.x];
-  const u8* in = source + block.start;
-  const u32 size = u32(block.size_word) & ~STORED;
-  u8* out = scratch + block.slot;
-
-  i64 result = size;
-  if (has_checksums && !checksum_matches(in, size))
-    result = BAD_CHECKSUM;
-  else if (block.size_word & STORED)
-    warp_copy(out, in, size);
+lz4_decompress(const u8* __restrict__ source, i64 source_size, const Row* __restrict__ rows,
+               u8* target, i64 target_size, i64* statuses) {
+  const Row row = rows[blockIdx.x];
+  i64 status = row.size();
+  if (!row.lies_within(source_size, target_size))
+    status = BAD_ROW;
+  else if (row.is_compressed())
+    status = decode(source + row.start, row.size(), target + row.place, row.room);
+  else if (row.size() > row.room)
+    status = BAD_BLOCK;
   else
-    result = decode(in, size, out, block.room);
-  if (threadIdx.x == 0) pieces[blockIdx.x] = {block.slot, result};
+    warp_copy(target + row.place, source + row.start, row.size());
+  if (threadIdx.x == 0) statuses[blockIdx.x] = status;
 }

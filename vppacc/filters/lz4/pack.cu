@@ -1,20 +1,14 @@
 // Closes the gaps between the warps' outputs, so that one range can be downloaded.
 
-constexpr i64 FAILED = -1;
-
-// The total size of the first `count` pieces, or FAILED if one is an error. Each warp adds them up
-// for itself, which costs less than another launch would.
+// The total size of the first `count` pieces. Each warp adds them up for itself, which costs less
+// than another launch would.
 __device__ inline i64 size_of_first(const Piece* pieces, i64 count) {
   i64 total = 0;
-  bool failed = false;
 #pragma unroll 8
-  for (i64 i = threadIdx.x % WARP; i < count; i += WARP) {
-    total += pieces[i].size;
-    failed |= pieces[i].size < 0;
-  }
+  for (i64 i = threadIdx.x % WARP; i < count; i += WARP) total += pieces[i].size;
   for (u32 distance = WARP / 2; distance; distance /= 2)
     total += __shfl_xor_sync(ALL_LANES, total, distance);
-  return __any_sync(ALL_LANES, failed) ? FAILED : total;
+  return total;
 }
 
 // Copies in words that are aligned at the target. It may read three bytes around the source.
@@ -31,17 +25,17 @@ __device__ inline void copy_piece(u8* __restrict__ to, const u8* __restrict__ fr
 }
 
 // Each thread block moves its share of the pieces. `scratch` starts and ends on a word's boundary.
-// `total` gets the bytes written, or FAILED.
+// `total` gets the bytes written.
 extern "C" __global__ void lz4_pack(const u8* __restrict__ scratch,
                                     const Piece* __restrict__ pieces, i64 count,
                                     u8* __restrict__ target, i64* total) {
   const i64 first = count * blockIdx.x / gridDim.x;
   const i64 end = count * (blockIdx.x + 1) / gridDim.x;
   i64 at = size_of_first(pieces, first);
-  for (i64 i = first; i < end && at != FAILED; i++) {
+  for (i64 i = first; i < end; i++) {
     const Piece piece = pieces[i];
-    if (piece.size > 0) copy_piece(target + at, scratch + piece.start, piece.size);
-    at = piece.size < 0 ? FAILED : at + piece.size;
+    copy_piece(target + at, scratch + piece.start, piece.size);
+    at += piece.size;
   }
   if (end == count && threadIdx.x == 0) *total = at;
 }
