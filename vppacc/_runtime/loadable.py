@@ -22,6 +22,8 @@ class Loadable(ABC):
             call, and counts against `memory_limit`.
         unpacked_nbytes: How many more bytes `unpack` allocates on the device, which then count
             too. The default is 0.
+        out_of_memory_advice: A sentence for the end of the `OutOfMemory` that is raised if there is
+            no room for it, such as how to make it smaller. By default there is none.
 
     Example:
         >>> class Ramp(vpp.Loadable):
@@ -42,6 +44,7 @@ class Loadable(ABC):
     # To a type checker these are anything, so that a subclass may use a field or a property.
     nbytes: Any
     unpacked_nbytes: Any = 0
+    out_of_memory_advice: Any = ""
 
     @abstractmethod
     def load(self, memory: HostArray) -> object:

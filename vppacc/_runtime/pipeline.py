@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from vppacc._errors import OutOfMemory
 from vppacc._files.table import FileTable
 from vppacc._memory.arguments import plain_dtype
 from vppacc._memory.cache import spare_keepers
@@ -139,7 +140,10 @@ class Pipeline(ABC):
 
     def make_room_to_load(self, iteration: Iteration, packed: Packed) -> Storage:
         pool = self.pool_for(len(iteration.buffers), BYTE, packed.nbytes)
-        storage = iteration.make_room_to_load(pool, packed)
+        try:
+            storage = iteration.make_room_to_load(pool, packed)
+        except OutOfMemory as error:
+            raise OutOfMemory(f"{error} {packed.loadable.out_of_memory_advice}".strip()) from None
         packed.data = storage.device
         return storage
 

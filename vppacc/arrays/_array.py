@@ -1,0 +1,148 @@
+"""`open`, and the `Array` that it gives."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from vppacc.arrays._block import Block
+from vppacc.arrays._library import LibrarySource
+from vppacc.arrays._npy import NpySource
+from vppacc.arrays._selection import Selection, Shape, select
+from vppacc.arrays._source import Source
+from vppacc.arrays._tiling import Halo, TileShape, Tiling
+
+
+class Array:
+    """An array in a file, whose parts are read only when they are given to an accelerator.
+
+    `arrays.open` makes one. It holds nothing open of its own, so it needs no closing. `len` gives
+    its number of rows, and indexing it gives a `Block`.
+
+    Example:
+        >>> array = arrays.open(np.arange(12).reshape(4, 3))
+        >>> acc.submit(array[0]).result().tolist()
+        [1, 2]
+        >>> [block.shape for block in array.iter_blocks(3)]
+        [(3, 3), (1, 3)]
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @property
+    def shape(self) -> Shape:
+        """Its shape when it was opened."""
+        return self._source.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of its blocks, which has the machine's byte order whatever the file has."""
+        return self._source.dtype
+
+    @property
+    def chunks(self) -> Shape | None:
+        """The shape of the chunks that it is stored in, or `None`."""
+        return self._source.chunks
+
+    @property
+    def decoded_on_device(self) -> bool:
+        """Whether its compressed bytes are what is uploaded."""
+        return self._source.why_not_on_device is None
+
+    @property
+    def why_not_on_device(self) -> str | None:
+        """A sentence that says why it is not decoded on the device, or `None` if it is."""
+        return self._source.why_not_on_device
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("An array with no axes has no length.")
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Block:
+        """A block that becomes what NumPy's indexing would give.
+
+        Args:
+            index: Integers, slices, `...` and `None`. The first may be a list of rows instead, in
+                any order, or a bool for each row.
+
+        Raises:
+            IndexError: The index is of another kind, or lies outside the array.
+        """
+        return Block(self._source, select(self.shape, index))
+
+    def iter_blocks(self, shape: TileShape = None, *, halo: Halo = 0) -> Iterator[Block]:
+        """Blocks that cover the array once, lazily, in C order.
+
+        Args:
+            shape: A number of rows, or a tuple for tiles. An axis that the tuple leaves out, or has
+                `None` for, is not cut. The default is about 32 MiB of whole rows, in whole chunks
+                if a row of those has at most 64 MiB.
+            halo: How many items to widen each block by on both sides, where the array goes on: one
+                number, or one for each axis. Edges are not padded.
+
+        Raises:
+            TypeError: A size is not a whole number.
+            ValueError: A size is too small, or there are too many of them.
+        """
+        return self._blocks(self._tiling(shape, halo))
+
+    def _tiling(self, shape: TileShape, halo: Halo) -> Tiling:
+        return Tiling(self.shape, self.dtype.itemsize, self.chunks, shape, halo)
+
+    def _blocks(self, tiling: Tiling) -> Iterator[Block]:
+        for covered, widened in tiling:
+            yield Block(self._source, Selection(widened, tuple(map(len, widened))), covered)
+
+    def __repr__(self) -> str:
+        route = self.why_not_on_device or "It is decoded on the device."
+        return f"<Array {self.shape} of {self.dtype}. {route}>"
+
+
+def open(source: Any) -> Array:
+    """Open an array. Only its metadata is read.
+
+    Args:
+        source: A path to a `.npy` file, an `h5py.Dataset`, a `zarr.Array`, or anything else with
+            `shape`, `dtype` and slicing. Keep an HDF5 file open until its blocks have been read.
+
+    Raises:
+        OSError: The path cannot be read.
+        TypeError: `source` is none of those, is masked, or holds Python objects.
+        ValueError: The path is not a whole `.npy` file.
+
+    Example:
+        >>> array = arrays.open(np.zeros((4, 3), ">f4"))
+        >>> len(array), array.dtype, array.decoded_on_device
+        (4, dtype('float32'), False)
+    """
+    return source if isinstance(source, Array) else Array(_source_for(source))
+
+
+def _source_for(source: Any) -> Source:
+    if isinstance(source, str | bytes | os.PathLike):
+        return NpySource(os.fsdecode(source))
+    # h5py and zarr are optional. If the source is theirs, the caller has imported them.
+    if (h5py := sys.modules.get("h5py")) and type(source) is h5py.Dataset:
+        from vppacc.arrays._hdf5 import Hdf5Source
+
+        return Hdf5Source(source)
+    if (
+        (zarr := sys.modules.get("zarr"))
+        and type(source) is zarr.Array
+        and hasattr(source, "metadata")
+    ):
+        from vppacc.arrays._zarr import ZarrSource
+
+        return ZarrSource(source)
+    if not all(hasattr(source, name) for name in ("shape", "dtype", "__getitem__")):
+        raise TypeError(
+            f"A {type(source).__name__} is not an array. Pass a path to a .npy file, or something "
+            "with shape, dtype and slicing, such as one dataset of an HDF5 file."
+        )
+    return LibrarySource(source)

@@ -1,0 +1,109 @@
+"""`Block`: a part of an array that is not read yet."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import vppacc as vpp
+from vppacc.arrays._selection import Axis, Selection, Shape, key_for
+from vppacc.arrays._source import Reading, Source
+
+
+class Block(vpp.Loadable):
+    """A part of an `Array`, as an argument for `submit`, `map`, `prefetch` or `compute`.
+
+    The runtime reads it, and the kernel gets it as a read-only, C-contiguous device array. Only
+    `Array` makes blocks.
+
+    Example:
+        >>> _, block = arrays.open(np.arange(10)).iter_blocks(5, halo=2)
+        >>> block.slices, block.shape, block.inner
+        ((slice(5, 10, None),), (7,), (slice(2, 7, None),))
+    """
+
+    out_of_memory_advice = (
+        "To make a block smaller, cut it into tiles: give iter_blocks or map_blocks a shape."
+    )
+
+    def __init__(
+        self, source: Source, selection: Selection, covered: tuple[range, ...] | None = None
+    ) -> None:
+        self._source = source
+        self._selection = selection
+        self._covered = covered
+
+    @property
+    def shape(self) -> Shape:
+        """The shape that the kernel gets, with the halo."""
+        return self._selection.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype that the kernel gets."""
+        return self._source.dtype
+
+    @property
+    def slices(self) -> tuple[Any, ...]:
+        """What it covers of each of the array's axes, in ascending order and without the halo.
+
+        Each is a slice, except that a list of rows stays a list.
+        """
+        axes: tuple[Axis, ...] = self._covered or self._selection.axes
+        return tuple(map(key_for, axes))
+
+    @property
+    def inner(self) -> tuple[slice, ...]:
+        """The slices that take the halo off an array of this block's shape."""
+        if not self._covered:
+            return tuple(slice(0, length) for length in self.shape)
+        margins = zip(self._covered, self._selection.axes, strict=True)
+        return tuple(slice(own.start - wide[0], own.stop - wide[0]) for own, wide in margins)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that are uploaded, which are the compressed ones if the device decodes them."""
+        return self._reading.nbytes if self._reading else 0
+
+    @property
+    def unpacked_nbytes(self) -> int:
+        """About the most bytes that the device needs besides those."""
+        if not (reading := self._reading):
+            return 0
+        is_copied = self._selection.needs_arranging(reading.is_transposed)
+        nbytes: int = reading.unpacked_nbytes + is_copied * self._decoded_bytes
+        return nbytes
+
+    def load(self, memory: NDArray[np.uint8]) -> None:
+        """The runtime calls this: see `vpp.Loadable`."""
+        if self._reading:
+            self._reading.load(memory)
+
+    def unpack(self, data: Any, acc: Any) -> Any:
+        """The runtime calls this: see `vpp.Loadable`."""
+        if not (reading := self._reading):
+            return acc.xp.empty(self.shape, self.dtype)
+        try:
+            data = reading.unpack(data, acc)
+            data = self._selection.arrange(acc.xp, data, self.dtype.itemsize, reading.is_transposed)
+        except MemoryError as error:
+            raise vpp.OutOfMemory(f"{error} {self.out_of_memory_advice}") from None
+        items = data.view(self.dtype).reshape(self.shape)
+        if acc.xp is np:
+            items.flags.writeable = False  # so that a kernel that suits one format suits them all
+        return items
+
+    @property
+    def _decoded_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    def _reading(self) -> Reading | None:
+        return self._source.plan(self._selection) if self._decoded_bytes else None
+
+    def __repr__(self) -> str:
+        return f"<Block {self.shape} of {self.dtype}>"

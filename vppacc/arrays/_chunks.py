@@ -1,0 +1,202 @@
+"""Reading the compressed chunks of a selection, for the device to decode."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import vppacc as vpp
+from vppacc.arrays import _headers
+from vppacc.arrays._cover import Cover
+from vppacc.arrays._decoding import VECTOR, Decoder, Undecodable, Uploaded, scratch_bytes
+from vppacc.arrays._file import File
+from vppacc.arrays._headers import Damage, Parser
+from vppacc.arrays._library import StoredSource
+from vppacc.arrays._selection import Selection, Shape, strides_of
+from vppacc.arrays._source import Reading
+
+# A thin slice through many chunks would upload far more than it yields, and hold it all at once.
+# Beyond both of these bounds the library reads the block instead, one chunk at a time.
+_ALWAYS_UPLOADED = 128 << 20
+_MOST_UPLOADED_PER_BYTE = 4
+
+
+class Location(NamedTuple):
+    """Where the stored bytes of a chunk are."""
+
+    holder: File | bytes
+    offset: int
+    size: int
+    is_compressed: bool = True
+
+
+class Encoding(NamedTuple):
+    """How the chunks of an array are stored."""
+
+    parser: Parser
+    dtype: np.dtype[Any]
+    fill: Any
+    """The value of the items in a chunk that was never written. `None` stands for zero bytes."""
+    axis_order: Sequence[int] | None = None
+
+
+class LeftToLibrary(Exception):
+    """The array, or one block of it, is not for the device to decode. The message says why."""
+
+
+class ChunkedSource(StoredSource):
+    """An array whose chunks the device may be able to decode."""
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        self._encoding: Encoding | None = None
+        try:
+            encoding = self._find_encoding()
+            is_swappable = not encoding.dtype.names and encoding.dtype.alignment <= 8
+            if encoding.dtype != self.dtype and not is_swappable:
+                raise LeftToLibrary("Its records or long floats have the other byte order.")
+        except LeftToLibrary as reason:
+            self.why_not_on_device = str(reason)
+        else:
+            self._encoding, self.why_not_on_device = encoding, None
+
+    @abstractmethod
+    def _find_encoding(self) -> Encoding:
+        """Raises `LeftToLibrary`."""
+
+    @abstractmethod
+    def locate(self, chunks: list[Shape]) -> Iterable[Location | None]:
+        """Where each chunk is now, or `None` if it was never written. Raises `LeftToLibrary`."""
+
+    def plan(self, selection: Selection) -> Reading:
+        if self._encoding:
+            try:
+                return _ChunkReading(self, self._encoding, selection)
+            except LeftToLibrary:
+                pass
+        return super().plan(selection)
+
+
+class _ChunkReading(Reading):
+    """It may be loaded several times, even at once, since a block may be submitted again.
+
+    Some things come to light only after the memory has been taken: a file has been rewritten, a
+    chunk has another codec than the array declares, or there is no compiler. The library then
+    reads the block in `unpack`, which is slow but right.
+    """
+
+    def __init__(self, source: ChunkedSource, encoding: Encoding, selection: Selection) -> None:
+        self._source, self._encoding, self._selection = source, encoding, selection
+        sizes, itemsize = source.chunks or (), source.dtype.itemsize
+        strides = strides_of(sizes, itemsize, encoding.axis_order)
+        self._cover = Cover(selection, sizes, strides, itemsize)
+        self._chunk_bytes = math.prod(sizes) * itemsize
+        self._block_bytes = math.prod(selection.counts) * itemsize
+        self._unread = [self._locate()]
+        self._uploaded: list[Uploaded] | None = None
+        self._is_left_to_library = False
+        self.nbytes = _padded_size(self._unread[0])
+        self.unpacked_nbytes = self._block_bytes + scratch_bytes(
+            self._cover, self._block_bytes, self._chunk_bytes
+        )
+
+    def _locate(self) -> list[Location | None]:
+        chunks, locations = self._cover.chunks, []
+        allowed = _MOST_UPLOADED_PER_BYTE * max(self._block_bytes, self._chunk_bytes)
+        allowed = max(allowed, _ALWAYS_UPLOADED)
+        for chunk, location in zip(chunks, self._source.locate(chunks), strict=True):
+            if location:
+                # Even a size word for each byte would not make a chunk larger than this.
+                if location.size > 8 * self._chunk_bytes + 1024:
+                    raise self._source.damaged(chunk, f"it has {location.size:,} bytes")
+                if (allowed := allowed - location.size) < 0:
+                    raise LeftToLibrary
+            locations.append(location)
+        return locations
+
+    def load(self, memory: NDArray[np.uint8]) -> None:
+        try:
+            try:
+                locations = self._unread.pop()
+            except IndexError:
+                locations = self._locate()
+            if _padded_size(locations) != self.nbytes:
+                raise LeftToLibrary
+            _read(filter(None, locations), memory.data)
+            uploaded = list(self._parse(locations, memory.data))
+            if self._uploaded not in (None, uploaded):
+                raise LeftToLibrary
+            self._uploaded = uploaded
+        except LeftToLibrary:
+            self._is_left_to_library = True
+
+    def _parse(self, locations: list[Location | None], data: memoryview) -> Iterator[Uploaded]:
+        start = 0
+        for number, location in enumerate(locations):
+            if not location:
+                continue
+            parse = self._encoding.parser if location.is_compressed else _headers.stored
+            try:
+                header = parse(data[start : start + location.size], self._chunk_bytes)
+            except Damage as cause:
+                raise self._source.damaged(self._cover.chunks[number], str(cause)) from None
+            if header is None:
+                raise LeftToLibrary
+            yield Uploaded(number, start, location.size, header)
+            start += location.size
+
+    def unpack(self, data: Any, acc: Any) -> Any:
+        if self._uploaded is not None and not self._is_left_to_library:
+            decoder = Decoder(acc, data, self._cover, self._chunk_bytes, self._encoding.dtype)
+            try:
+                return decoder.decode(self._uploaded, self._block_bytes, self._encoding.fill)
+            except Undecodable as failure:
+                chunk = self._cover.chunks[failure.number]
+                raise self._source.damaged(chunk, "a block does not decode") from None
+            except vpp.CompileError as error:
+                message = f"Decoding with the array's own library, which is slower: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        block = np.empty(self._block_bytes, np.uint8)
+        self._source.read_into(self._selection, block)
+        return acc.xp.asarray(block)
+
+
+def _padded_size(locations: list[Location | None]) -> int:
+    size = sum(location.size for location in locations if location)
+    return size + -size % VECTOR
+
+
+def _read(locations: Iterable[Location], memory: memoryview) -> None:
+    """Put the chunks end to end."""
+    for holder, group in itertools.groupby(locations, lambda location: location.holder):
+        if isinstance(holder, bytes):
+            for location in group:
+                memory[: location.size], memory = holder, memory[location.size :]
+            continue
+        try:
+            with holder.opened() as read:
+                for offset, size in _joined(group):
+                    read(memory[:size], offset)
+                    memory = memory[size:]
+        except OSError as error:
+            raise LeftToLibrary if error.errno == errno.ESTALE else error from None
+    memory[:] = bytes(len(memory))
+
+
+def _joined(locations: Iterable[Location]) -> list[list[int]]:
+    """The offsets and sizes of the ranges to read: neighbours in the file share one."""
+    ranges: list[list[int]] = []
+    for _, offset, size, _ in locations:
+        if ranges and sum(ranges[-1]) == offset:
+            ranges[-1][1] += size
+        else:
+            ranges.append([offset, size])
+    return ranges

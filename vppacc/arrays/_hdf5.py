@@ -1,0 +1,196 @@
+"""HDF5 datasets. h5py says where the bytes are, and they are read without it where that is safe."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import math
+import operator
+import os
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from vppacc.arrays import _headers
+from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location
+from vppacc.arrays._file import File, stamp
+from vppacc.arrays._headers import LARGEST_STREAM, Parser
+from vppacc.arrays._ranges import Extent, RangeReading
+from vppacc.arrays._selection import Selection, Shape, strides_of
+from vppacc.arrays._source import Reading
+
+_BLOSC, _LZ4, _BITSHUFFLE = 32001, 32004, 32008
+_BLOSC_LZ4_CODES = [(1,), (2,)]  # LZ4 and LZ4HC
+_BITSHUFFLE_LZ4_CODE = 2
+_SOUND_ADDRESSES = 1, 14, 4  # the first version of HDF5 that counts a user block in those of chunks
+
+
+class Hdf5Source(ChunkedSource):
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        if not dataset.id.valid or dataset.shape is None:
+            raise ValueError("The dataset has no shape, or its file is closed.")
+        file = dataset.file
+        self._name = file.filename
+        self._dataset_name = dataset.name
+        self._properties = dataset.id.get_create_plist()
+        self._filters = [*map(self._properties.get_filter, range(self._properties.get_nfilters()))]
+        if not all(h5py.h5z.filter_avail(code) for code, *_ in self._filters):
+            with contextlib.suppress(ImportError):  # then h5py will say what it lacks
+                importlib.import_module("hdf5plugin")
+        self._is_local = file.driver == "sec2"
+        self._file: File | None = None
+        """Set if the file cannot change, so that the addresses of its bytes stay true."""
+        self._extent: Extent | None = None
+        if self._is_local:
+            # This name leads to the open file even if that has been moved or removed.
+            self.path = f"/proc/self/fd/{file.id.get_vfd_handle()}"
+            is_still = file.id.get_intent() == h5py.h5f.ACC_RDONLY
+            if is_still and h5py.version.hdf5_version_tuple >= _SOUND_ADDRESSES:
+                self._file = File(self.path, self._name, stamp(os.stat(self.path))[:2])
+        super().__init__(dataset)
+
+    def _find_encoding(self) -> Encoding:
+        dataset = self.array
+        if not self._is_local:
+            raise LeftToLibrary(f"Its file has the driver {dataset.file.driver!r}.")
+        if dataset.is_virtual:
+            raise LeftToLibrary("It is virtual. Open the datasets that it is made of instead.")
+        as_in_numpy = h5py.h5t.py_create(dataset.dtype, logical=True)
+        if dataset.dtype.shape or dataset.id.get_type() != as_in_numpy:
+            raise LeftToLibrary("HDF5 has to convert its items.")
+        if not self._filters:
+            self._extent = self._find_extent()
+            raise LeftToLibrary("It is not compressed.")
+        is_filled = self._properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER
+        has_fill = self._properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+        fill = dataset.fillvalue if is_filled and has_fill else None
+        return Encoding(self._find_parser(), dataset.dtype, fill)
+
+    def _find_extent(self) -> Extent | None:
+        dataset = self.array
+        offset, is_written = dataset.id.get_offset(), dataset.id.get_storage_size() > 0
+        if self._file and is_written and offset is not None:
+            return Extent(self._file, offset, self.shape, dataset.dtype)
+        return None
+
+    def _find_parser(self) -> Parser:
+        (code, _, values, _), *others = self._filters
+        if code == _BLOSC and not others and values[6:7] in _BLOSC_LZ4_CODES:
+            return _headers.blosc
+        if code == _LZ4 and not others:
+            self._require_small_blocks(values[0] if values and values[0] else self._chunk_bytes)
+            return _headers.plain_lz4
+        if code == _BITSHUFFLE and not others and values[4:5] == (_BITSHUFFLE_LZ4_CODE,):
+            item_size, block_items = values[2:4]
+            if item_size and not self._chunk_bytes % item_size:
+                self._require_small_blocks(item_size * block_items)
+                return functools.partial(_headers.bitshuffle, item_size)
+        codes = ", ".join(str(code) for code, *_ in self._filters)
+        raise LeftToLibrary(
+            f"Its filters ({codes}) are not LZ4 alone, with bitshuffle or in Blosc."
+        )
+
+    def _require_small_blocks(self, block_size: int) -> None:
+        if min(block_size, self._chunk_bytes) > LARGEST_STREAM:
+            raise LeftToLibrary("Its LZ4 blocks are over 1 MiB, which the host decodes sooner.")
+
+    @functools.cached_property
+    def _chunk_bytes(self) -> int:
+        return math.prod(self.chunks or ()) * self.dtype.itemsize
+
+    def name_of(self, chunk: Shape) -> str:
+        return f"{self._name}: chunk {chunk} of {self._dataset_name}"
+
+    def plan(self, selection: Selection) -> Reading:
+        self._require_open()
+        return RangeReading(self._extent, selection) if self._extent else super().plan(selection)
+
+    def _read(self, key: tuple[Any, ...]) -> Any:
+        self._require_open()
+        return self.array[key]
+
+    def _require_open(self) -> None:
+        if not self.array.id.valid:
+            raise OSError(
+                9, "The file is closed. Keep it open until its blocks are read", self._name
+            )
+
+    def _is_same_array(self, other: Any) -> bool:
+        return isinstance(other, h5py.Dataset) and bool(other == self.array)
+
+    def locate(self, chunks: list[Shape]) -> Iterator[Location | None]:
+        self._require_open()
+        found = self._look_up(chunks, self._file) if self._file else map(self._fetch, chunks)
+        for chunk, location in zip(chunks, found, strict=True):
+            # HDF5 can be told to leave edge chunks unfiltered, and does not mark them.
+            is_full_size = location and location.size == self._chunk_bytes
+            if location and location.is_compressed and is_full_size and self._is_at_edge(chunk):
+                raise LeftToLibrary
+            yield location
+
+    def _is_at_edge(self, chunk: Shape) -> bool:
+        axes = zip(chunk, self.chunks or (), self.shape, strict=True)
+        return any((number + 1) * size > length for number, size, length in axes)
+
+    def _fetch(self, chunk: Shape) -> Location:
+        """A file that is being written may move a chunk at any time, so take its bytes now."""
+        corner = tuple(map(operator.mul, chunk, self.chunks or ()))
+        try:
+            skipped_filters, data = self.array.id.read_direct_chunk(corner)
+        except (OSError, RuntimeError):  # it was never written, or the library will say what else
+            raise LeftToLibrary from None
+        return Location(data, 0, len(data), not skipped_filters & 1)
+
+    def _look_up(self, chunks: list[Shape], file: File) -> Iterator[Location | None]:
+        numbers, rows, file_size = self._index
+        wanted = np.array(chunks, np.int64) @ self._grid_strides
+        found = np.searchsorted(numbers, wanted).clip(max=len(numbers) - 1)
+        is_written = (numbers[found] == wanted).tolist()
+        for chunk, written, row in zip(chunks, is_written, rows[found].tolist(), strict=True):
+            offset, size, skipped_filters = row
+            if written and offset + size > file_size:
+                raise self.damaged(chunk, "it reaches past the end of the file")
+            yield Location(file, offset, size, not skipped_filters & 1) if written else None
+
+    @functools.cached_property
+    def _grid_strides(self) -> NDArray[np.int64]:
+        counts = [
+            -(-length // size) for length, size in zip(self.shape, self.array.chunks, strict=True)
+        ]
+        if math.prod(counts) >> 63:
+            raise LeftToLibrary
+        return np.array(strides_of(counts, 1), np.int64)
+
+    @functools.cached_property
+    def _index(self) -> tuple[NDArray[np.int64], NDArray[np.uint64], int]:
+        """The sorted numbers of the written chunks, a row for each, and the file's size.
+
+        It is read once and whole, because HDF5 goes through all the chunks to find any one.
+        """
+        rank, entries = len(self.shape), array("Q")
+
+        def note(chunk: Any) -> None:
+            entries.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
+
+        try:
+            self.array.id.chunk_iter(note)
+        except (OSError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"{self._name}: the index of {self._dataset_name} cannot be read: {error}"
+            ) from error
+        table = np.array(entries, np.uint64).reshape(-1, rank + 3)
+        table = table[(table[:, :rank] < np.array(self.shape, np.uint64)).all(axis=1)]
+        numbers = table[:, :rank].astype(np.int64) // self.array.chunks @ self._grid_strides
+        order = np.argsort(numbers)
+        # A last row that matches no chunk gives every search a row to end at.
+        rows = np.append(table[order, rank:], np.zeros((1, 3), np.uint64), axis=0)
+        return (
+            np.append(numbers[order], np.iinfo(np.int64).max),
+            rows,
+            os.stat(self.path or "").st_size,
+        )

@@ -1,0 +1,72 @@
+"""Writing a new `.npy` file, block by block."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vppacc.arrays._selection import Shape, strides_of
+
+
+class NpyWriter:
+    """Takes slice assignments that cover the array once, in C order."""
+
+    def __init__(self, file: BinaryIO, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self._file = file
+        self._shape = shape
+        self._strides = strides_of(shape, dtype.itemsize)
+        header = _header(shape, dtype)
+        self._offset = len(header)
+        self._size = len(header) + math.prod(shape) * dtype.itemsize
+        self._is_mapped = False
+        with self._naming_the_file():
+            self._append(memoryview(header))
+
+    def __setitem__(self, slices: tuple[slice, ...], items: NDArray[Any]) -> None:
+        if not items.nbytes:
+            return
+        with self._naming_the_file():
+            if items.shape[1:] == self._shape[1:]:
+                self._append(np.ascontiguousarray(items).reshape(-1).view(np.uint8).data)
+            else:
+                self._write_tile(slices, items)
+
+    def _append(self, data: memoryview) -> None:
+        while data:
+            data = data[self._file.write(data) :]
+
+    def _write_tile(self, slices: tuple[slice, ...], items: NDArray[Any]) -> None:
+        """Through a memory map, since a tile may be thousands of short stretches of the file."""
+        fd = self._file.fileno()
+        if not self._is_mapped:
+            os.posix_fallocate(fd, 0, self._size)  # or a full disk would kill the process
+            self._is_mapped = True
+        corner = zip(slices, self._strides, strict=False)
+        offset = self._offset + sum(axis.start * stride for axis, stride in corner)
+        with mmap.mmap(fd, self._size) as mapped:
+            np.ndarray(items.shape, items.dtype, mapped, offset, self._strides)[...] = items
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            error.filename = self._file.name
+            raise
+
+
+def _header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
+    """NumPy's public writers refuse a field's name that is not Latin-1, so it is escaped here."""
+    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    text = ascii(fields).encode()
+    version, length_bytes = (1, 2) if len(text) < 65_000 else (2, 4)
+    magic = np.lib.format.magic(version, 0)
+    text += b" " * (-(len(magic) + length_bytes + len(text) + 1) % 64) + b"\n"
+    return magic + len(text).to_bytes(length_bytes, "little") + text

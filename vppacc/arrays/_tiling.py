@@ -1,0 +1,89 @@
+"""Cutting an array into tiles, each with its halo."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
+
+from vppacc.arrays._selection import Shape
+
+TileShape: TypeAlias = SupportsIndex | Sequence[SupportsIndex | None] | None
+Halo: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+_DEFAULT_BYTES = 32 << 20
+
+
+class Tiling:
+    def __init__(
+        self, shape: Shape, itemsize: int, chunks: Shape | None, tile: Any, halo: Halo
+    ) -> None:
+        if tile is None:
+            tile = [_default_rows(shape, itemsize, chunks)] if shape else []
+            in_rows = bool(shape)
+        else:
+            in_rows = np.ndim(tile) == 0
+        self._shape = shape
+        self._tile = _checked_tile(shape, tile)
+        self.halo = _checked_halo(len(shape), halo)
+        # Rows count as cut even if one block has them all, so that a kernel which passes on a small
+        # array does not fail on a large one.
+        self.cut_axes = [
+            axis
+            for axis, length in enumerate(shape)
+            if self._tile[axis] < length or (in_rows and axis == 0)
+        ]
+
+    def __iter__(self) -> Iterator[tuple[tuple[range, ...], tuple[range, ...]]]:
+        """For each tile in C order, what it covers, and the same with its halo."""
+        counts = [-(-length // size) for length, size in zip(self._shape, self._tile, strict=True)]
+        # `itertools.product` would first list every position along each axis.
+        for number in range(math.prod(counts)):
+            covered, widened = [], []
+            for axis in reversed(range(len(counts))):
+                number, position = divmod(number, counts[axis])
+                length, halo = self._shape[axis], self.halo[axis]
+                start = position * self._tile[axis]
+                stop = min(start + self._tile[axis], length)
+                covered.append(range(start, stop))
+                widened.append(range(max(0, start - halo), min(stop + halo, length)))
+            yield tuple(reversed(covered)), tuple(reversed(widened))
+
+
+def _default_rows(shape: Shape, itemsize: int, chunks: Shape | None) -> int:
+    row_bytes = max(1, math.prod(shape[1:]) * itemsize)
+    whole_chunks_fit = chunks and chunks[0] * row_bytes <= 2 * _DEFAULT_BYTES
+    unit = chunks[0] if chunks and whole_chunks_fit else 1
+    return unit * max(1, round(_DEFAULT_BYTES / (unit * row_bytes)))
+
+
+def _checked_tile(shape: Shape, tile: Any) -> Shape:
+    sizes = list(tile) if np.ndim(tile) else [tile]
+    if len(sizes) > len(shape):
+        raise ValueError(
+            f"shape is {tile!r}, but the array has {len(shape)} axes. Pass fewer sizes."
+        )
+    sizes += [None] * (len(shape) - len(sizes))
+    return tuple(
+        max(1, length) if size is None else _whole_number(size, "shape", least=1)
+        for size, length in zip(sizes, shape, strict=True)
+    )
+
+
+def _checked_halo(rank: int, halo: Any) -> Shape:
+    if not np.ndim(halo):
+        return (_whole_number(halo, "halo", least=0),) * rank
+    if len(halo) != rank:
+        raise ValueError(f"halo is {halo!r}. Pass one number, or one for each of the {rank} axes.")
+    return tuple(_whole_number(width, "halo", least=0) for width in halo)
+
+
+def _whole_number(value: Any, name: str, least: int) -> int:
+    if not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} has {value!r}. Pass whole numbers.")
+    if (number := operator.index(value)) < least:
+        raise ValueError(f"{name} has {number}. Pass numbers of {least} or more.")
+    return number

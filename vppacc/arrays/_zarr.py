@@ -1,0 +1,168 @@
+"""Zarr arrays. zarr reads the metadata, and the chunks of a local store are read without it."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numcodecs
+import numpy as np
+import zarr
+from numpy.typing import NDArray
+
+from vppacc.arrays import _headers
+from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location
+from vppacc.arrays._file import File, stamp
+from vppacc.arrays._headers import LARGEST_STREAM
+from vppacc.arrays._selection import Shape
+
+_ABSENT = 2**64 - 1  # as an offset in a shard's index
+_CHECKSUM_BYTES = 4
+_KEPT_INDEXES = 64
+
+
+class ZarrSource(ChunkedSource):
+    def __init__(self, array: zarr.Array[Any]) -> None:
+        self._shards: _Shards | None = None
+        self._folder = None
+        if type(array.store) is zarr.storage.LocalStore:
+            self._folder = os.path.join(array.store.root, array.path)
+        super().__init__(array)
+
+    def _find_encoding(self) -> Encoding:
+        if self._folder is None:
+            raise LeftToLibrary(f"Its store is a {type(self.array.store).__name__}, not a folder.")
+        if self.shape and not self.chunks:
+            raise LeftToLibrary("Its chunks are not all of one shape.")
+        encoding = Encoding(_headers.blosc, self.array.dtype, self.array.fill_value)
+        if self.array.metadata.zarr_format == 2:
+            metadata = self.array.metadata.to_dict()
+            codecs = [*(metadata["filters"] or ()), *filter(None, [metadata["compressor"]])]
+            self._require_blosc([(codec["id"], codec) for codec in codecs])
+            is_fortran = metadata["order"] == "F"
+            return encoding._replace(axis_order=range(len(self.shape))[:: -1 if is_fortran else 1])
+
+        codecs = _named([codec.to_dict() for codec in self.array.metadata.codecs])
+        if [name for name, _ in codecs] == ["sharding_indexed"]:
+            self._shards = _Shards(self.array, codecs[0][1])
+            codecs = _named(codecs[0][1]["codecs"])
+        if codecs[0][0] == "transpose":
+            encoding = encoding._replace(axis_order=codecs.pop(0)[1]["order"])
+        if codecs[0][0] == "bytes":
+            is_big_endian = codecs.pop(0)[1].get("endian") == "big"
+            if not self.dtype.names:  # zarr stores records as their dtype has them
+                encoding = encoding._replace(
+                    dtype=self.dtype.newbyteorder(">" if is_big_endian else "<")
+                )
+            elif is_big_endian:
+                raise LeftToLibrary("Its records are marked as big-endian.")
+        self._require_blosc(codecs)
+        return encoding
+
+    def _require_blosc(self, codecs: list[tuple[str, Any]]) -> None:
+        names = [f"{name} {options.get('cname', '')}".strip() for name, options in codecs]
+        if names not in (["blosc lz4"], ["blosc lz4hc"]):
+            raise LeftToLibrary(
+                f"Its codecs ({', '.join(names) or 'none'}) are not Blosc with LZ4."
+            )
+        chunk_bytes = math.prod(self.chunks or ()) * self.dtype.itemsize
+        if min(codecs[0][1].get("blocksize", 0), chunk_bytes) > LARGEST_STREAM:
+            raise LeftToLibrary("Its LZ4 blocks are over 1 MiB, which the host decodes sooner.")
+
+    def name_of(self, chunk: Shape) -> str:
+        shards, sizes = getattr(self.array, "shards", None), self.chunks or ()
+        holder = tuple(
+            n * size // shard for n, size, shard in zip(chunk, sizes, shards or sizes, strict=True)
+        )
+        key = self.array.metadata.encode_chunk_key(holder)
+        return f"{os.path.join(self._folder or str(self.array.store_path), key)}: chunk {chunk}"
+
+    def _read(self, key: tuple[Any, ...]) -> Any:
+        return self.array.get_orthogonal_selection(key) if key else self.array[...]
+
+    def _is_same_array(self, other: Any) -> bool:
+        if not isinstance(other, zarr.Array):
+            return False
+        if self._folder and isinstance(other.store, zarr.storage.LocalStore):
+            return os.path.samefile(self._folder, os.path.join(other.store.root, other.path))
+        return str(other.store_path) == str(self.array.store_path)
+
+    def locate(self, chunks: list[Shape]) -> Iterator[Location | None]:
+        file_of = functools.cache(self._file_of)
+        for chunk in chunks:
+            holder, inner = self._shards.split(chunk) if self._shards else (chunk, ())
+            if not (found := file_of(holder)):
+                yield None
+            elif not self._shards:
+                yield Location(found[0], 0, found[1])
+            else:
+                try:
+                    yield self._shards.locate(*found, inner)
+                except _headers.Damage as cause:
+                    raise self.damaged(chunk, str(cause)) from None
+
+    def _file_of(self, holder: Shape) -> tuple[File, int] | None:
+        """The file of a chunk or a shard, and its size."""
+        path = os.path.join(self._folder or "", self.array.metadata.encode_chunk_key(holder))
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return File(path, path, stamp(status)), status.st_size
+
+
+class _Shards:
+    """Files that each hold many chunks, and an index of them."""
+
+    def __init__(self, array: zarr.Array[Any], options: dict[str, Any]) -> None:
+        codecs = _named(options["index_codecs"])
+        if codecs not in ([_LITTLE_ENDIAN], [_LITTLE_ENDIAN, ("crc32c", {})]):
+            raise LeftToLibrary("The index of its shards has unusual codecs.")
+        self._has_checksum = len(codecs) > 1
+        self._is_at_start = options["index_location"] == "start"
+        self._grid = [
+            shard // size for shard, size in zip(array.shards or (), array.chunks, strict=True)
+        ]
+        self._index_of = functools.lru_cache(_KEPT_INDEXES)(self._read_index)
+
+    def split(self, chunk: Shape) -> tuple[Shape, Shape]:
+        """The coordinates of a chunk's shard, and its own within that."""
+        pairs = list(map(divmod, chunk, self._grid))
+        return tuple(outer for outer, _ in pairs), tuple(inner for _, inner in pairs)
+
+    def locate(self, file: File, file_size: int, inner: Shape) -> Location | None:
+        offset, size = self._index_of(file, file_size)[inner].tolist()
+        if offset == size == _ABSENT:
+            return None
+        if offset + size > file_size:
+            raise _headers.Damage("it reaches past the end of its shard")
+        return Location(file, offset, size)
+
+    def _read_index(self, file: File, file_size: int) -> NDArray[np.uint64]:
+        entries = 2 * math.prod(self._grid)
+        nbytes = 8 * entries + _CHECKSUM_BYTES * self._has_checksum
+        if nbytes > file_size:
+            raise _headers.Damage("its shard is cut short")
+        index = bytearray(nbytes)
+        try:
+            with file.opened() as read:
+                read(memoryview(index), 0 if self._is_at_start else file_size - nbytes)
+        except OSError as error:
+            raise LeftToLibrary if error.errno == errno.ESTALE else error from None
+        try:
+            if self._has_checksum:
+                numcodecs.CRC32C().decode(index)
+        except RuntimeError:
+            raise _headers.Damage("the checksum of its shard's index does not match") from None
+        return np.frombuffer(index, "<u8", entries).reshape(*self._grid, 2)
+
+
+_LITTLE_ENDIAN = "bytes", {"endian": "little"}
+
+
+def _named(codecs: Sequence[dict[str, Any]]) -> list[tuple[str, Any]]:
+    return [(codec["name"], codec.get("configuration", {})) for codec in codecs]

@@ -1,0 +1,44 @@
+// Undoes the shuffle of each block, from one array into the same place in another.
+
+// Takes the word's bytes as the rows of an 8 x 8 matrix of bits. It exchanges the corners of every
+// 2 x 2 square, then of every 4 x 4, and then of the whole.
+__device__ inline u64 transposed(u64 bits) {
+  const u64 corners[] = {0x00aa00aa00aa00aa, 0x0000cccc0000cccc, 0x00000000f0f0f0f0};
+#pragma unroll
+  for (int level = 0; level < 3; level++) {
+    const int distance = 7 << level;
+    const u64 different = (bits ^ bits >> distance) & corners[level];
+    bits ^= different ^ different << distance;
+  }
+  return bits;
+}
+
+// The grid's x is the block's row in the table, and the thread blocks along y share it.
+extern "C" __global__ void unshuffle(const u8* __restrict__ shuffled,
+                                     const Block* __restrict__ blocks, u8* __restrict__ target) {
+  const Block block = blocks[blockIdx.x];
+  const u8* in = shuffled + block.place;
+  u8* out = target + block.place;
+  const u32 first = blockIdx.y * blockDim.x + threadIdx.x, step = gridDim.y * blockDim.x;
+  const u32 size = block.size, item_size = block.item_size;
+  const u32 items = block.shuffle == UNSHUFFLED ? 0 : size / item_size;
+
+  if (block.shuffle == BY_BYTES) {
+#pragma unroll 4
+    for (u32 i = first; i < items * item_size; i += step)
+      out[i] = in[i % item_size * items + i / item_size];
+  } else {
+    // A thread makes one byte of each item in a group of eight.
+    const u32 groups = items / 8;
+    for (u32 i = first; i < groups * item_size; i += step) {
+      const u32 group = i / item_size, byte = i % item_size;
+      u64 bits = 0;
+#pragma unroll
+      for (u32 k = 0; k < 8; k++) bits |= u64(in[(8 * byte + k) * groups + group]) << 8 * k;
+      bits = transposed(bits);
+#pragma unroll
+      for (u32 k = 0; k < 8; k++) out[(8 * group + k) * item_size + byte] = u8(bits >> 8 * k);
+    }
+  }
+  for (u32 i = items * item_size + first; i < size; i += step) out[i] = in[i];
+}
