@@ -49,12 +49,22 @@ runtime = cupy.cuda.runtime
 print("CUDA driver", runtime.driverGetVersion(), "and runtime", runtime.runtimeGetVersion())
 print("Python", platform.python_version(), "on", platform.platform())
 for package in importlib.metadata.distributions():
-    if re.match("cupy|cuda|numpy|pyarrow|torch", package.name or ""):
+    if re.match("cupy|cuda|h5py|hdf5|numpy|pyarrow|torch|zarr", package.name or ""):
         print(package.name, package.version)
 """
 PYTORCH = """
 import torch
 assert torch.cuda.is_available(), "Install a CUDA build of PyTorch, or its tests are skipped."
+"""
+ARRAY_LIBRARIES = "import h5py, hdf5plugin, zarr"
+ARRAY_INPUTS = """
+import numpy as np
+frames = np.resize(np.fromfile("INPUT", np.uint32), (3, 67, 130))
+np.save("INPUT.npy", frames)
+import h5py, hdf5plugin
+with h5py.File("INPUT.h5", "w") as file:
+    options = {"chunks": (2, 50, 130), **hdf5plugin.Bitshuffle()}
+    file.create_dataset("entry/data/data", data=frames, **options)
 """
 
 
@@ -144,8 +154,12 @@ def make_inputs(report, folder, nbytes):
             folder / name
         )
     compress = ["-m", "vppacc", "compress", "INPUT"]
-    title = "Compressing the examples' input"
-    report.run(LIMITS_S["inputs"], python(title, *compress, env=child_env("cuda"), folder=folder))
+    options = {"env": child_env("cuda"), "folder": folder}
+    report.run(
+        LIMITS_S["inputs"],
+        python("Compressing the examples' input", *compress, **options),
+        python("Writing the examples' arrays", "-c", ARRAY_INPUTS, **options),
+    )
 
 
 def check_examples(report, examples, scratch):
@@ -181,6 +195,7 @@ def check(report, tests, examples):
     versions = [python("The card and the versions", "-c", VERSIONS, env=child_env())]
     if REAL_GPU:
         versions.append(python("PyTorch, for the tests of tensors", "-c", PYTORCH, env=env))
+        versions.append(python("The libraries of arrays", "-c", ARRAY_LIBRARIES, env=env))
     report.run(LIMITS_S["versions"], *versions)
     for name, command in steps.items():
         report.run(LIMITS_S[name], command)

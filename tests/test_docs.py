@@ -11,8 +11,9 @@ from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC_MODULES = ["", ".arrow", ".cluster", ".filters", ".filters.file_filter", ".filters.lz4"]
-PUBLIC_MODULES += [".testing"]
+PUBLIC_MODULES += [".arrays", ".testing"]
 NEEDED_BY_SNIPPETS = {"compression.md": "lz4", "pytorch.md": "torch", "scaling.md": "distributed"}
+NEEDED_BY_SNIPPETS |= {"README.md": "hdf5plugin", "arrays.md": "hdf5plugin"}
 
 
 def snippets(page):

@@ -14,11 +14,12 @@ WITH_EXAMPLES = [*CLASSES, "Kernel", "get_device", "devices", "leak_check"]
 WITH_EXAMPLES += ["arrow.read_batch", "arrow.DeviceColumn", "testing.check"]
 WITH_EXAMPLES += ["VPP_ACC", "Buffer", "BufferPool", "Future", "Stats", "Stream", "Event"]
 WITH_EXAMPLES += ["on_device", "prefetch", "Loadable"]
+WITH_EXAMPLES += ["arrays.open", "arrays.Array", "arrays.Block", "arrays.map_blocks"]
 OTHERS = ["trace", "draw_trace", "LeakError", "IpcError", "arrow.write_batch", "arrow.read_batches"]
 OTHERS += ["arrow.DeviceBatch", "cluster.run", "cluster.Outcome", "cluster.Summary"]
 OTHERS += ["testing.batches", "testing.schedules", "testing.Schedule"]
 OTHERS += ["Direction", "FileMode", "StageStats", "MemoryStats", "EmulationWarning"]
-NEEDS = {"arrow": "pyarrow", "cluster": "distributed", "testing": "hypothesis"}
+NEEDS = {"arrays": "numpy", "arrow": "pyarrow", "cluster": "distributed", "testing": "hypothesis"}
 
 
 def find(name):

@@ -42,4 +42,4 @@ def test_each_example_is_given_files_that_the_check_makes():
     examples = (ROOT / "examples").glob("*.py")
     words = {word for example in examples for word in gpu_check.documented_arguments(example)}
     inputs = {word for word in words if word[0].isupper() and not word.startswith("OUTPUT")}
-    assert inputs == {"FILE", "INPUT", "INPUT.lz4"}
+    assert inputs == {"FILE", "INPUT", "INPUT.lz4", "INPUT.h5", "INPUT.npy"}

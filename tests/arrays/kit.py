@@ -1,4 +1,4 @@
-"""Writing arrays with their own libraries, and comparing what a kernel gets with what those read."""
+"""Writing arrays with their own libraries, and comparing a kernel's blocks with theirs."""
 
 import warnings
 
@@ -37,7 +37,9 @@ def assert_same(found, expected):
     if found.dtype.char == "g":
         np.testing.assert_array_equal(found, expected)
     elif not found.dtype.names:
-        np.testing.assert_array_equal(*(np.frombuffer(a.tobytes(), "u1") for a in (found, expected)))
+        np.testing.assert_array_equal(
+            *(np.frombuffer(a.tobytes(), "u1") for a in (found, expected))
+        )
 
 
 def values(shape, dtype, seed=0, noise=0.5):
@@ -103,7 +105,12 @@ def write_zarr(path, items, chunks, version=3, part=(), blosc=(), **options):
         options.setdefault("compressors", zarr.codecs.BloscCodec(**blosc))
     with warnings.catch_warnings(action="ignore"):  # Zarr 3 has no standard for some dtypes yet
         array = zarr.create_array(
-            path, shape=items.shape, dtype=items.dtype, chunks=chunks, zarr_format=version, **options
+            path,
+            shape=items.shape,
+            dtype=items.dtype,
+            chunks=chunks,
+            zarr_format=version,
+            **options,
         )
         array[part] = items[part]
         return zarr.open_array(path, mode="r+")

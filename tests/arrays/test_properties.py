@@ -58,7 +58,9 @@ def check(acc, data, source, expected):
     tile = data.draw(st.none() | parts_of(array.shape, 8), label="tile")
     if tile and data.draw(st.booleans(), label="rows"):
         tile = tile[0]
-    halo = data.draw(st.just(0) | st.tuples(*(st.integers(0, 3) for _ in array.shape)), label="halo")
+    halo = data.draw(
+        st.just(0) | st.tuples(*(st.integers(0, 3) for _ in array.shape)), label="halo"
+    )
     blocks, times_covered = list(array.iter_blocks(tile, halo=halo)), np.zeros(array.shape, int)
     for block, result in zip(blocks, acc.map(blocks), strict=True):
         widths = zip(block.slices, np.broadcast_to(halo, len(array.shape)), strict=True)
@@ -94,13 +96,17 @@ def test_npy(acc, shape, dtype, order, data):
         check(acc, data, path, np.load(path))
 
 
-@pytest.mark.parametrize("codecs", [kit.HDF5_ON_DEVICE, kit.HDF5_BY_LIBRARY], ids=["ours", "theirs"])
+@pytest.mark.parametrize(
+    "codecs", [kit.HDF5_ON_DEVICE, kit.HDF5_BY_LIBRARY], ids=["ours", "theirs"]
+)
 @examples
 @given(shapes(), DTYPES, SEEDS, st.data())
 def test_hdf5(acc, codecs, shape, dtype, seed, data):
     h5py, _ = kit.need_hdf5()
     items, codec = kit.values(shape, dtype, seed), data.draw(st.sampled_from(codecs))
-    chunks = None if codec == "none" and seed % 2 else data.draw(parts_of(shape, 27), label="chunks")
+    chunks = (
+        None if codec == "none" and seed % 2 else data.draw(parts_of(shape, 27), label="chunks")
+    )
     options = {
         "part": data.draw(written_parts(shape), label="written"),
         "fillvalue": data.draw(st.sampled_from([None, np.ones((), dtype)])),

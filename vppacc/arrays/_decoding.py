@@ -32,7 +32,7 @@ _WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}
 # Chunks that need placing are decoded in waves of about this many bytes. A GPU wants many streams
 # in a launch, and a CPU wants what it has just written to be still in its cache.
 _GPU_WAVE = 64 << 20
-_CPU_WAVE = 2 << 20
+_CPU_WAVE = 4 << 20
 
 _choosing = threading.Lock()  # or every compute unit would compile a kernel of its own
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import importlib
 import math
@@ -14,14 +15,14 @@ from typing import Any
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from vppacc.arrays import _headers
 from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location
 from vppacc.arrays._file import File, stamp
 from vppacc.arrays._headers import LARGEST_STREAM, Parser
 from vppacc.arrays._ranges import Extent, RangeReading
-from vppacc.arrays._selection import Selection, Shape, strides_of
+from vppacc.arrays._selection import Selection, Shape
 from vppacc.arrays._source import Reading
 
 _BLOSC, _LZ4, _BITSHUFFLE = 32001, 32004, 32008
@@ -51,7 +52,9 @@ class Hdf5Source(ChunkedSource):
             self.path = f"/proc/self/fd/{file.id.get_vfd_handle()}"
             is_still = file.id.get_intent() == h5py.h5f.ACC_RDONLY
             if is_still and h5py.version.hdf5_version_tuple >= _SOUND_ADDRESSES:
-                self._file = File(self.path, self._name, stamp(os.stat(self.path))[:2])
+                status = os.stat(self.path)
+                self._file = File(self.path, self._name, stamp(status)[:2])
+                self._file_size = status.st_size
         super().__init__(dataset)
 
     def _find_encoding(self) -> Encoding:
@@ -116,9 +119,8 @@ class Hdf5Source(ChunkedSource):
 
     def _require_open(self) -> None:
         if not self.array.id.valid:
-            raise OSError(
-                9, "The file is closed. Keep it open until its blocks are read", self._name
-            )
+            cause = "The file is closed. Keep it open until its blocks have been read"
+            raise OSError(errno.EBADF, cause, self._name)
 
     def _is_same_array(self, other: Any) -> bool:
         return isinstance(other, h5py.Dataset) and bool(other == self.array)
@@ -147,50 +149,51 @@ class Hdf5Source(ChunkedSource):
         return Location(data, 0, len(data), not skipped_filters & 1)
 
     def _look_up(self, chunks: list[Shape], file: File) -> Iterator[Location | None]:
-        numbers, rows, file_size = self._index
-        wanted = np.array(chunks, np.int64) @ self._grid_strides
-        found = np.searchsorted(numbers, wanted).clip(max=len(numbers) - 1)
-        is_written = (numbers[found] == wanted).tolist()
-        for chunk, written, row in zip(chunks, is_written, rows[found].tolist(), strict=True):
-            offset, size, skipped_filters = row
-            if written and offset + size > file_size:
+        for chunk, entry in zip(chunks, self._index.find(chunks), strict=True):
+            if entry is None:
+                yield None
+                continue
+            offset, size, skipped_filters = entry
+            if offset + size > self._file_size:
                 raise self.damaged(chunk, "it reaches past the end of the file")
-            yield Location(file, offset, size, not skipped_filters & 1) if written else None
+            yield Location(file, offset, size, not skipped_filters & 1)
 
     @functools.cached_property
-    def _grid_strides(self) -> NDArray[np.int64]:
-        counts = [
-            -(-length // size) for length, size in zip(self.shape, self.array.chunks, strict=True)
-        ]
-        if math.prod(counts) >> 63:
-            raise LeftToLibrary
-        return np.array(strides_of(counts, 1), np.int64)
+    def _index(self) -> _Index:
+        try:
+            return _Index(self.array)
+        except (OSError, RuntimeError) as error:
+            raise ValueError(
+                f"{self._name}: the index of the chunks of {self._dataset_name} is damaged: {error}"
+            ) from error
 
-    @functools.cached_property
-    def _index(self) -> tuple[NDArray[np.int64], NDArray[np.uint64], int]:
-        """The sorted numbers of the written chunks, a row for each, and the file's size.
 
-        It is read once and whole, because HDF5 goes through all the chunks to find any one.
-        """
-        rank, entries = len(self.shape), array("Q")
+class _Index:
+    """Where all the chunks of a dataset are. HDF5 itself goes through them all to find any one."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        rank, entries = dataset.ndim, array("Q")
 
         def note(chunk: Any) -> None:
             entries.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
 
-        try:
-            self.array.id.chunk_iter(note)
-        except (OSError, RuntimeError, TypeError) as error:
-            raise ValueError(
-                f"{self._name}: the index of {self._dataset_name} cannot be read: {error}"
-            ) from error
-        table = np.array(entries, np.uint64).reshape(-1, rank + 3)
-        table = table[(table[:, :rank] < np.array(self.shape, np.uint64)).all(axis=1)]
-        numbers = table[:, :rank].astype(np.int64) // self.array.chunks @ self._grid_strides
-        order = np.argsort(numbers)
-        # A last row that matches no chunk gives every search a row to end at.
-        rows = np.append(table[order, rank:], np.zeros((1, 3), np.uint64), axis=0)
-        return (
-            np.append(numbers[order], np.iinfo(np.int64).max),
-            rows,
-            os.stat(self.path or "").st_size,
-        )
+        dataset.id.chunk_iter(note)
+        table = np.frombuffer(entries, np.uint64).reshape(-1, rank + 3)
+        keys = _keys(table[:, :rank] // np.array(dataset.chunks, np.uint64))
+        order = np.argsort(keys)
+        self._keys, self._entries = keys[order], table[order, rank:]
+
+    def find(self, chunks: list[Shape]) -> list[list[int] | None]:
+        """For each, its offset, its size and its mask of skipped filters; or `None`."""
+        if not len(self._keys):
+            return [None] * len(chunks)
+        wanted = _keys(chunks)
+        rows = self._keys.searchsorted(wanted).clip(max=len(self._keys) - 1)
+        found = zip(self._entries[rows].tolist(), self._keys[rows] == wanted, strict=True)
+        return [entry if is_written else None for entry, is_written in found]
+
+
+def _keys(chunks: ArrayLike) -> NDArray[np.bytes_]:
+    """Each chunk's coordinates as one string of bytes, which NumPy can sort and search."""
+    coordinates = np.ascontiguousarray(chunks, ">u8")
+    return coordinates.view(f"S{8 * coordinates.shape[1]}")[:, 0]

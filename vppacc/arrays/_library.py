@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,9 +84,9 @@ class LibrarySource(Source):
 class StoredSource(LibrarySource):
     """An array in storage, where a chunk may be damaged."""
 
+    @abstractmethod
     def name_of(self, chunk: Shape) -> str:
         """What an error calls the chunk at these coordinates, beginning with its file."""
-        raise NotImplementedError
 
     def damaged(self, chunk: Shape, cause: str) -> ValueError:
         return ValueError(f"{self.name_of(chunk)} is damaged: {cause}. Get a new copy of the file.")

@@ -132,7 +132,9 @@ def _output(out: Any, array: Array, has_halo: bool, overwrite: bool) -> Iterator
     source = array._source
     is_path = isinstance(out, str | bytes | os.PathLike)
     if is_path:
-        is_source = has_halo and is_same_file(out, source.path)
+        # A .npy file may be replaced by its result, but not a file that may hold other things too.
+        is_replaceable = isinstance(source, NpySource) and not has_halo
+        is_source = is_same_file(out, source.path) and not is_replaceable
     elif hasattr(out, "__setitem__"):
         is_source = source.overlaps(out, is_harmless_in_place=not has_halo)
     else:
@@ -141,14 +143,12 @@ def _output(out: Any, array: Array, has_halo: bool, overwrite: bool) -> Iterator
         )
     if is_source:
         raise ValueError(
-            "out overlaps the source, so some blocks would read results. Write to another array."
+            "out overlaps the source, which would be spoilt while it is needed. Write elsewhere."
         )
     if not is_path:
         yield partial(_require_shape, out)
         return
-    # A .npy file may be replaced by its result, but a file that holds other arrays too may not.
-    inputs = [source.path] if source.path and not isinstance(source, NpySource) else []
-    with atomic_output(out, overwrite=overwrite, inputs=inputs) as file:
+    with atomic_output(out, overwrite=overwrite) as file:
         yield partial(NpyWriter, file)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import math
 import mmap
 import os
+import stat
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -25,8 +26,11 @@ class NpyWriter:
         header = _header(shape, dtype)
         self._offset = len(header)
         self._size = len(header) + math.prod(shape) * dtype.itemsize
-        self._is_mapped = False
         with self._naming_the_file():
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                # Writing is quicker so, and a full disk shows now. Under a memory map, it would
+                # kill the process.
+                os.posix_fallocate(file.fileno(), 0, self._size)
             self._append(memoryview(header))
 
     def __setitem__(self, slices: tuple[slice, ...], items: NDArray[Any]) -> None:
@@ -44,13 +48,9 @@ class NpyWriter:
 
     def _write_tile(self, slices: tuple[slice, ...], items: NDArray[Any]) -> None:
         """Through a memory map, since a tile may be thousands of short stretches of the file."""
-        fd = self._file.fileno()
-        if not self._is_mapped:
-            os.posix_fallocate(fd, 0, self._size)  # or a full disk would kill the process
-            self._is_mapped = True
         corner = zip(slices, self._strides, strict=False)
         offset = self._offset + sum(axis.start * stride for axis, stride in corner)
-        with mmap.mmap(fd, self._size) as mapped:
+        with mmap.mmap(self._file.fileno(), self._size) as mapped:
             np.ndarray(items.shape, items.dtype, mapped, offset, self._strides)[...] = items
 
     @contextlib.contextmanager

@@ -14,7 +14,10 @@ from vppacc.arrays._selection import Shape
 TileShape: TypeAlias = SupportsIndex | Sequence[SupportsIndex | None] | None
 Halo: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
-_DEFAULT_BYTES = 32 << 20
+# From 32 MiB on, the C library never reuses memory. On `cpu`, the system would then have to clear
+# new pages for every array that a kernel makes of a block.
+_DEFAULT_BYTES = 31 << 20
+_LARGEST_DEFAULT = 64 << 20
 
 
 class Tiling:
@@ -55,7 +58,7 @@ class Tiling:
 
 def _default_rows(shape: Shape, itemsize: int, chunks: Shape | None) -> int:
     row_bytes = max(1, math.prod(shape[1:]) * itemsize)
-    whole_chunks_fit = chunks and chunks[0] * row_bytes <= 2 * _DEFAULT_BYTES
+    whole_chunks_fit = chunks and chunks[0] * row_bytes <= _LARGEST_DEFAULT
     unit = chunks[0] if chunks and whole_chunks_fit else 1
     return unit * max(1, round(_DEFAULT_BYTES / (unit * row_bytes)))
 

@@ -55,9 +55,8 @@ class ZarrSource(ChunkedSource):
         if codecs[0][0] == "bytes":
             is_big_endian = codecs.pop(0)[1].get("endian") == "big"
             if not self.dtype.names:  # zarr stores records as their dtype has them
-                encoding = encoding._replace(
-                    dtype=self.dtype.newbyteorder(">" if is_big_endian else "<")
-                )
+                stored = self.dtype.newbyteorder(">" if is_big_endian else "<")
+                encoding = encoding._replace(dtype=stored)
             elif is_big_endian:
                 raise LeftToLibrary("Its records are marked as big-endian.")
         self._require_blosc(codecs)

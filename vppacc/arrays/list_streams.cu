@@ -5,8 +5,6 @@
 
 constexpr i64 MISSING = -1;
 constexpr i64 SIZE_WORD = 4;
-constexpr i64 VECTOR = sizeof(uint4);
-constexpr i64 WINDOW_VECTORS = 2048;
 
 __device__ inline u32 little_endian(const u8* at) {
   return at[0] | at[1] << 8 | at[2] << 16 | u32(at[3]) << 24;
@@ -41,26 +39,39 @@ __device__ inline void find_blosc(const u8* data, const Chunk& chunk, i64 number
   }
 }
 
-// HDF5's two filters put each block after its size, so the sizes can only be walked in turn. A hop
-// through device memory takes some hundred cycles. So the threads bring the chunk into shared memory
-// a window at a time, and then all walk that in step.
-__device__ inline void walk(const u8* data, const Chunk& chunk, Stream* streams) {
-  __shared__ uint4 window[WINDOW_VECTORS];
-  const i64 blocks = (chunk.blocked_bytes + chunk.block_size - 1) / chunk.block_size;
-  i64 at = chunk.start + chunk.header_size, window_start = 0, window_end = 0;
-  for (i64 number = 0; number < min(blocks, chunk.end_block); number++) {
-    if (at + SIZE_WORD > chunk.end) return;
-    if (at + SIZE_WORD > window_end) {
-      window_start = at / VECTOR * VECTOR;
-      const i64 count = min(WINDOW_VECTORS, (chunk.end - window_start + VECTOR - 1) / VECTOR);
-      const uint4* from = reinterpret_cast<const uint4*>(data + window_start);
-      window_end = window_start + count * VECTOR;
+// A hop through device memory takes some hundred cycles. So the threads bring the upload into shared
+// memory a window at a time, and all read that in step.
+class Window {
+  static constexpr i64 VECTOR = sizeof(uint4), MOST_VECTORS = 2048;
+  i64 start = 0, end = 0;
+
+ public:
+  // The bytes from `at` on, of which a size word's are there. `at` never goes back.
+  __device__ const u8* show(const u8* data, i64 at, i64 chunk_end) {
+    __shared__ uint4 vectors[MOST_VECTORS];
+    if (blockDim.x == 1) return data + at;  // a CPU has a cache of its own for this
+    if (at + SIZE_WORD > end) {
+      start = at / VECTOR * VECTOR;
+      const int count = min(i64(MOST_VECTORS), (chunk_end - start + VECTOR - 1) / VECTOR);
+      const uint4* from = reinterpret_cast<const uint4*>(data + start);
+      end = start + count * VECTOR;
       __syncthreads();
 #pragma unroll 8
-      for (int i = threadIdx.x; i < count; i += blockDim.x) window[i] = from[i];
+      for (int i = threadIdx.x; i < count; i += blockDim.x) vectors[i] = from[i];
       __syncthreads();
     }
-    const i64 size = big_endian(reinterpret_cast<const u8*>(window) + (at - window_start));
+    return reinterpret_cast<const u8*>(vectors) + (at - start);
+  }
+};
+
+// HDF5's two filters put each block after its size, so the sizes can only be walked in turn.
+__device__ inline void walk(const u8* data, const Chunk& chunk, Stream* streams) {
+  Window window;
+  const i64 blocks = (chunk.blocked_bytes + chunk.block_size - 1) / chunk.block_size;
+  i64 at = chunk.start + chunk.header_size;
+  for (i64 number = 0; number < min(blocks, chunk.end_block); number++) {
+    if (at + SIZE_WORD > chunk.end) return;
+    const i64 size = big_endian(window.show(data, at, chunk.end));
     at += SIZE_WORD;
     if (size > chunk.end - at) return;
     if (threadIdx.x == 0 && number >= chunk.first_block) {

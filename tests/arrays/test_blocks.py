@@ -1,0 +1,191 @@
+"""Opening, indexing and cutting an array, whatever its format."""
+
+import os
+import resource
+
+import numpy as np
+import pytest
+
+import vppacc as vpp
+from tests.arrays import kit
+from tests.support import run_python
+from vppacc import arrays
+
+ITEMS = np.arange(60, dtype=np.int32).reshape(5, 4, 3)
+
+
+class Vast:
+    """An array of any size, which is never read."""
+
+    def __init__(self, shape, dtype, chunks=None):
+        self.shape, self.dtype, self.chunks = shape, dtype, chunks
+
+    def __getitem__(self, key):
+        raise AssertionError
+
+
+def test_what_an_array_says_of_itself(tmp_path):
+    np.save(path := tmp_path / "a.npy", ITEMS.astype(">i4"))
+    array = arrays.open(os.fsencode(path))
+    assert (array.shape, array.dtype, len(array), array.chunks) == ((5, 4, 3), np.int32, 5, None)
+    assert not array.decoded_on_device and "not compressed" in array.why_not_on_device
+    assert array.why_not_on_device in repr(array)
+    assert arrays.open(array) is array
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.uint8(4), np.array(1), np.array([4, 0], "u8"), range(3), [], ITEMS[:, 0, 0] > 20, ()],
+    ids=repr,
+)
+def test_indices_of_other_types(acc, index):
+    kit.assert_same(kit.read(acc, arrays.open(ITEMS)[index]), ITEMS[index])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [5, -6, 2**70, [0, 5], (0, 0, 0, 0), (..., ...), 1.0, "x", True, [[0]], [True], (0, [1])],
+    ids=repr,
+)
+def test_a_wrong_index_is_refused_at_once(index):
+    with pytest.raises(IndexError):
+        arrays.open(ITEMS)[index]
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks", "rows"),
+    [
+        ((10**6, 1 << 16), None, 124),
+        ((10**6, 1 << 16), (50, 64), 100),
+        ((10**6, 1 << 16), (256, 64), 256),
+        ((10**6, 1 << 16), (1000, 64), 124),
+        ((9, 1 << 26), None, 1),
+        ((10**15,), None, 31 << 18),
+    ],
+)
+def test_default_blocks_are_about_32_mib_of_rows_in_whole_chunks_that_fit(shape, chunks, rows):
+    block = next(arrays.open(Vast(shape, "f4", chunks)).iter_blocks())
+    assert block.shape == (rows, *shape[1:])
+
+
+def test_blocks_are_made_lazily():
+    assert next(arrays.open(Vast((10**15, 10**15), "u1")).iter_blocks((1, 1))).shape == (1, 1)
+
+
+def test_a_tile_may_leave_axes_whole():
+    blocks = arrays.open(ITEMS).iter_blocks((None, 3), halo=1)
+    assert [block.shape for block in blocks] == [(5, 4, 3), (5, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "halo", "error"),
+    [
+        (0, 0, ValueError),
+        ((1, 1, 1, 1), 0, ValueError),
+        (1.5, 0, TypeError),
+        (1, -1, ValueError),
+        (1, (1, 1), ValueError),
+        (1, None, TypeError),
+    ],
+)
+def test_wrong_sizes_are_refused_at_the_call(shape, halo, error):
+    with pytest.raises(error, match=r"^(shape|halo) "):
+        arrays.open(ITEMS).iter_blocks(shape, halo=halo)
+
+
+def test_a_row_that_cannot_fit_suggests_tiles(acc, tmp_path):
+    with pytest.raises(vpp.OutOfMemory, match="tiles"):
+        list(acc.map(arrays.open(Vast((2, 1 << 44), "u1")).iter_blocks()))
+    dataset = kit.write_hdf5(tmp_path / "a.h5", np.zeros((2, 50_000), "u4"), (1, 1000))
+    with kit.Bytes(acc.device, memory_limit=100_000) as limited:
+        with pytest.raises(vpp.OutOfMemory, match=r"memory_limit.*tiles"):
+            list(limited.map(arrays.open(dataset).iter_blocks()))
+        assert len(list(limited.map(arrays.open(dataset).iter_blocks((1, 10_000))))) == 10
+
+
+@pytest.mark.parametrize("device", ["cpu", "emu"], indirect=True)
+def test_so_does_one_that_is_too_large_only_when_it_is_decoded(acc, tmp_path):
+    h5py, plugin = kit.need_hdf5()
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("data", (1, 1 << 42), "u1", chunks=(1, 1 << 31), **plugin.Bitshuffle())
+    with pytest.raises(vpp.OutOfMemory, match="tiles"):
+        list(acc.map(arrays.open(h5py.File(tmp_path / "a.h5")["data"]).iter_blocks()))
+
+
+def test_blocks_suit_prefetch_and_compute(acc, tmp_path):
+    array = arrays.open(kit.write_hdf5(tmp_path / "a.h5", ITEMS, (2, 4, 3)))
+    batches = list(vpp.prefetch(({"x": block} for block in array.iter_blocks(2)), acc.device))
+    batches[0]["x"] += 0  # a result is the caller's to write
+    assert [row for batch in batches for row in batch["x"].tolist()] == ITEMS.tolist()
+
+    jobs = []
+    acc.send_each(array.iter_blocks(2), lambda block: jobs.append(acc.compute(block)))
+    acc.receive_all()
+    acc.join()
+    kit.assert_same(np.concatenate([kit.as_array(job.result()) for job in jobs]), ITEMS)
+
+
+def test_a_block_may_be_submitted_many_times_at_once(acc, tmp_path):
+    block = arrays.open(kit.write_zarr(tmp_path, ITEMS, (2, 3, 3)))[1:4]
+    for result in acc.map([block] * 12):
+        kit.assert_same(kit.as_array(result), ITEMS[1:4])
+
+
+@pytest.mark.parametrize("device", ["cpu", "emu"], indirect=True)
+def test_a_block_is_read_only_by_every_route(device, tmp_path):
+    class Writes(vpp.VPP_ACC):
+        def kernel(self, block):
+            block += 1
+
+    with Writes(device) as acc:
+        for source in ITEMS, kit.write_zarr(tmp_path, ITEMS, (2, 3, 3)):
+            with pytest.raises(ValueError, match="read-only"):
+                acc.submit(arrays.open(source)[::-1]).result()
+
+
+def test_what_is_no_array_is_refused(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([None]))
+    np.savez(tmp_path / "a.npz", ITEMS)
+    os.mkfifo(tmp_path / "pipe")
+    for source in [1, 2], np.ma.array([1]), np.array([None]), tmp_path / "objects.npy":
+        with pytest.raises(TypeError):
+            arrays.open(source)
+    for name in "a.npz", "pipe", "":
+        with pytest.raises(ValueError, match=r"not a \.npy file"):
+            arrays.open(tmp_path / name)
+    with pytest.raises(FileNotFoundError):
+        arrays.open(tmp_path / "absent.npy")
+
+
+def test_a_source_that_breaks_its_promise_is_refused(acc):
+    class Shrunk(Vast):
+        def __getitem__(self, key):
+            return np.ones(1)
+
+    with pytest.raises(ValueError, match="open it again"):
+        kit.read(acc, arrays.open(Shrunk((5,), "f8"))[:])
+
+
+def test_a_tensor_is_an_array_too(acc):
+    torch = pytest.importorskip("torch")
+    kit.assert_same(
+        kit.read(acc, arrays.open(torch.tensor(ITEMS))[[3, 1], ::2]), ITEMS[[3, 1], ::2]
+    )
+
+
+def test_open_arrays_hold_no_descriptors(tmp_path):
+    np.save(path := tmp_path / "a.npy", ITEMS)
+    program = (
+        f"from vppacc import arrays; print(len([arrays.open({str(path)!r}) for _ in [0] * 99]))"
+    )
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
+
+    assert run_python("-c", program, stand_in=False, preexec_fn=limit).stdout == "99\n"
+
+
+def test_h5py_and_zarr_are_not_imported_for_other_arrays():
+    program = "import sys, numpy; from vppacc import arrays; arrays.open(numpy.ones(1))\n"
+    program += "print({'h5py', 'zarr', 'tqdm'} & set(sys.modules))"
+    assert run_python("-c", program, stand_in=False).stdout == "set()\n"

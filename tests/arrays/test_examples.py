@@ -1,0 +1,51 @@
+"""examples/detector.py and examples/stencil.py."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+
+from tests.arrays import kit
+
+
+@pytest.fixture
+def run(device, monkeypatch, tmp_path):
+    def run(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        importlib.import_module(f"examples.{name}").main()
+
+    monkeypatch.setenv("VPPACC_DEVICE", device)
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_the_detector_counts_what_reaches_the_threshold_and_is_not_masked(run, capsys):
+    image = pytest.importorskip("PIL.Image")
+    frames = np.ones((5, 8, 9), np.uint16)
+    frames[:, 2, 3], frames[0, 4, 4], frames[:, 7] = 51, 15, 65535
+    kit.write_hdf5("a.h5", frames, (1, 8, 9)).file.close()
+    run("detector", "a.h5", "a.png", "--dataset", "data", "--threshold", 2)
+    assert capsys.readouterr().out.endswith("decoded on the device.>\n270 counts\n")
+    expected = np.zeros((8, 9))
+    expected[2, 3], expected[4, 4] = 255, 127.5
+    with image.open("a.png") as picture:
+        assert np.abs(np.asarray(picture) - expected).max() < 1
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_the_detector_on_a_real_frame(run, data, capsys):
+    pytest.importorskip("PIL")
+    kit.need_hdf5()
+    run("detector", data / "arrays/bitshuffle.h5", "a.png")
+    assert capsys.readouterr().out.endswith("168,427,642 counts\n")
+
+
+def test_the_stencil_blurs_across_blocks(run):
+    items = kit.values((20, 7), "u1")
+    np.save("in.npy", items)
+    run("stencil", "in.npy", "out.npy", "--sigma", 1, "--rows", 6)
+    weights = np.exp(-(np.arange(-3, 4) ** 2) / 2)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(items, 3, "edge"), (7, 7))
+    expected = windows @ weights @ weights / weights.sum() ** 2
+    np.testing.assert_allclose(np.load("out.npy"), expected, rtol=1e-5)
