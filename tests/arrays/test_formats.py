@@ -1,5 +1,6 @@
 """What is particular to each format: its routes, and files that change."""
 
+import itertools
 import os
 import shutil
 import threading
@@ -91,6 +92,17 @@ def test_an_hdf5_file_that_is_written_between_reads(acc, tmp_path):
             dataset[...] = items  # which stays in HDF5's cache for now
             kit.assert_same(kit.read(acc, array[:]), items)
             kit.assert_same(kit.read(acc, block), items)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_every_kind_of_hdf5_index(acc, tmp_path, libver):
+    """Which axes can grow decides the kind, and HDF5 lists one of them wrongly."""
+    items = kit.values((5, 8, 10), "u4")
+    for maxshape in itertools.product((5, None), (8, 20, None), (10, None)):
+        options = {"maxshape": maxshape, "file_options": {"libver": libver}}
+        dataset = kit.write_hdf5(tmp_path / "a.h5", items, (2, 3, 4), **options)
+        with dataset.file:
+            kit.assert_same(kit.read(acc, arrays.open(dataset)[:]), items)
 
 
 def test_an_hdf5_file_that_has_been_removed_is_still_read(acc, tmp_path):

@@ -112,6 +112,8 @@ def test_hdf5(acc, codecs, shape, dtype, seed, data):
         "fillvalue": data.draw(st.sampled_from([None, np.ones((), dtype)])),
         "file_options": data.draw(st.sampled_from([{}, {"userblock_size": 512, "libver": "v110"}])),
     }
+    if chunks:
+        options["maxshape"] = tuple(data.draw(st.sampled_from([n, 2 * n, None])) for n in shape)
     with tempfile.TemporaryDirectory() as folder:
         dataset = kit.write_hdf5(path := Path(folder, "a.h5"), items, chunks, codec, **options)
         if data.draw(st.booleans(), label="is being written"):

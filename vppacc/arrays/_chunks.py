@@ -18,7 +18,7 @@ from vppacc.arrays import _headers
 from vppacc.arrays._cover import Cover
 from vppacc.arrays._decoding import VECTOR, Decoder, Undecodable, Uploaded, scratch_bytes
 from vppacc.arrays._file import File
-from vppacc.arrays._headers import Damage, Parser
+from vppacc.arrays._headers import LARGEST_STREAM, Damage, Parser
 from vppacc.arrays._library import StoredSource
 from vppacc.arrays._selection import Selection, Shape, strides_of
 from vppacc.arrays._source import Reading
@@ -57,6 +57,7 @@ class ChunkedSource(StoredSource):
 
     def __init__(self, array: Any) -> None:
         super().__init__(array)
+        self.chunk_bytes = math.prod(self.chunks or ()) * self.dtype.itemsize
         self._encoding: Encoding | None = None
         try:
             encoding = self._find_encoding()
@@ -75,6 +76,10 @@ class ChunkedSource(StoredSource):
     @abstractmethod
     def locate(self, chunks: list[Shape]) -> Iterable[Location | None]:
         """Where each chunk is now, or `None` if it was never written. Raises `LeftToLibrary`."""
+
+    def _require_small_blocks(self, block_size: int) -> None:
+        if min(block_size, self.chunk_bytes) > LARGEST_STREAM:
+            raise LeftToLibrary("Its LZ4 blocks are over 1 MiB, which the host decodes sooner.")
 
     def plan(self, selection: Selection) -> Reading:
         if self._encoding:
@@ -98,7 +103,7 @@ class _ChunkReading(Reading):
         sizes, itemsize = source.chunks or (), source.dtype.itemsize
         strides = strides_of(sizes, itemsize, encoding.axis_order)
         self._cover = Cover(selection, sizes, strides, itemsize)
-        self._chunk_bytes = math.prod(sizes) * itemsize
+        self._chunk_bytes = source.chunk_bytes
         self._block_bytes = math.prod(selection.counts) * itemsize
         self._unread = [self._locate()]
         self._uploaded: list[Uploaded] | None = None

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import functools
 import importlib
-import math
 import operator
 import os
 from array import array
@@ -20,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from vppacc.arrays import _headers
 from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location
 from vppacc.arrays._file import File, stamp
-from vppacc.arrays._headers import LARGEST_STREAM, Parser
+from vppacc.arrays._headers import Parser
 from vppacc.arrays._ranges import Extent, RangeReading
 from vppacc.arrays._selection import Selection, Shape
 from vppacc.arrays._source import Reading
@@ -28,7 +27,6 @@ from vppacc.arrays._source import Reading
 _BLOSC, _LZ4, _BITSHUFFLE = 32001, 32004, 32008
 _BLOSC_LZ4_CODES = [(1,), (2,)]  # LZ4 and LZ4HC
 _BITSHUFFLE_LZ4_CODE = 2
-_SOUND_ADDRESSES = 1, 14, 4  # the first version of HDF5 that counts a user block in those of chunks
 
 
 class Hdf5Source(ChunkedSource):
@@ -43,31 +41,27 @@ class Hdf5Source(ChunkedSource):
         if not all(h5py.h5z.filter_avail(code) for code, *_ in self._filters):
             with contextlib.suppress(ImportError):  # then h5py will say what it lacks
                 importlib.import_module("hdf5plugin")
-        self._is_local = file.driver == "sec2"
         self._file: File | None = None
-        """Set if the file cannot change, so that the addresses of its bytes stay true."""
-        self._extent: Extent | None = None
-        if self._is_local:
+        """Set if its bytes may be read without h5py."""
+        if file.driver == "sec2":
             # This name leads to the open file even if that has been moved or removed.
             self.path = f"/proc/self/fd/{file.id.get_vfd_handle()}"
-            is_still = file.id.get_intent() == h5py.h5f.ACC_RDONLY
-            if is_still and h5py.version.hdf5_version_tuple >= _SOUND_ADDRESSES:
-                status = os.stat(self.path)
+            status = os.stat(self.path)
+            self._file_size = status.st_size
+            if _has_true_addresses(dataset):
                 self._file = File(self.path, self._name, stamp(status)[:2])
-                self._file_size = status.st_size
         super().__init__(dataset)
+        self._extent = self._find_extent()
 
     def _find_encoding(self) -> Encoding:
         dataset = self.array
-        if not self._is_local:
+        if not self.path:
             raise LeftToLibrary(f"Its file has the driver {dataset.file.driver!r}.")
         if dataset.is_virtual:
             raise LeftToLibrary("It is virtual. Open the datasets that it is made of instead.")
-        as_in_numpy = h5py.h5t.py_create(dataset.dtype, logical=True)
-        if dataset.dtype.shape or dataset.id.get_type() != as_in_numpy:
+        if _needs_converting(dataset):
             raise LeftToLibrary("HDF5 has to convert its items.")
         if not self._filters:
-            self._extent = self._find_extent()
             raise LeftToLibrary("It is not compressed.")
         is_filled = self._properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER
         has_fill = self._properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
@@ -75,36 +69,30 @@ class Hdf5Source(ChunkedSource):
         return Encoding(self._find_parser(), dataset.dtype, fill)
 
     def _find_extent(self) -> Extent | None:
+        """Where a dataset without chunks lies."""
         dataset = self.array
-        offset, is_written = dataset.id.get_offset(), dataset.id.get_storage_size() > 0
-        if self._file and is_written and offset is not None:
-            return Extent(self._file, offset, self.shape, dataset.dtype)
-        return None
+        if not self._file or dataset.is_virtual or _needs_converting(dataset):
+            return None
+        if (offset := dataset.id.get_offset()) is None or not dataset.id.get_storage_size():
+            return None
+        return Extent(self._file, offset, self.shape, dataset.dtype)
 
     def _find_parser(self) -> Parser:
         (code, _, values, _), *others = self._filters
         if code == _BLOSC and not others and values[6:7] in _BLOSC_LZ4_CODES:
             return _headers.blosc
         if code == _LZ4 and not others:
-            self._require_small_blocks(values[0] if values and values[0] else self._chunk_bytes)
+            self._require_small_blocks(values[0] if values and values[0] else self.chunk_bytes)
             return _headers.plain_lz4
         if code == _BITSHUFFLE and not others and values[4:5] == (_BITSHUFFLE_LZ4_CODE,):
             item_size, block_items = values[2:4]
-            if item_size and not self._chunk_bytes % item_size:
+            if item_size and not self.chunk_bytes % item_size:
                 self._require_small_blocks(item_size * block_items)
                 return functools.partial(_headers.bitshuffle, item_size)
         codes = ", ".join(str(code) for code, *_ in self._filters)
         raise LeftToLibrary(
             f"Its filters ({codes}) are not LZ4 alone, with bitshuffle or in Blosc."
         )
-
-    def _require_small_blocks(self, block_size: int) -> None:
-        if min(block_size, self._chunk_bytes) > LARGEST_STREAM:
-            raise LeftToLibrary("Its LZ4 blocks are over 1 MiB, which the host decodes sooner.")
-
-    @functools.cached_property
-    def _chunk_bytes(self) -> int:
-        return math.prod(self.chunks or ()) * self.dtype.itemsize
 
     def name_of(self, chunk: Shape) -> str:
         return f"{self._name}: chunk {chunk} of {self._dataset_name}"
@@ -130,7 +118,7 @@ class Hdf5Source(ChunkedSource):
         found = self._look_up(chunks, self._file) if self._file else map(self._fetch, chunks)
         for chunk, location in zip(chunks, found, strict=True):
             # HDF5 can be told to leave edge chunks unfiltered, and does not mark them.
-            is_full_size = location and location.size == self._chunk_bytes
+            is_full_size = location and location.size == self.chunk_bytes
             if location and location.is_compressed and is_full_size and self._is_at_edge(chunk):
                 raise LeftToLibrary
             yield location
@@ -140,7 +128,7 @@ class Hdf5Source(ChunkedSource):
         return any((number + 1) * size > length for number, size, length in axes)
 
     def _fetch(self, chunk: Shape) -> Location:
-        """A file that is being written may move a chunk at any time, so take its bytes now."""
+        """Have h5py take the chunk's bytes now, since its address is not to be relied on."""
         corner = tuple(map(operator.mul, chunk, self.chunks or ()))
         try:
             skipped_filters, data = self.array.id.read_direct_chunk(corner)
@@ -166,6 +154,23 @@ class Hdf5Source(ChunkedSource):
             raise ValueError(
                 f"{self._name}: the index of the chunks of {self._dataset_name} is damaged: {error}"
             ) from error
+
+
+def _has_true_addresses(dataset: h5py.Dataset) -> bool:
+    """Whether what HDF5 says of where the dataset's bytes are is true, and stays so."""
+    if dataset.file.id.get_intent() != h5py.h5f.ACC_RDONLY:  # a writer may move a chunk at any time
+        return False
+    if h5py.version.hdf5_version_tuple < (1, 14, 4):  # these leave out a file's user block
+        return False
+    # If only one axis can grow, and it is not the first, HDF5 may list chunks under one another's
+    # coordinates. Version 2.0 still does.
+    return dataset.maxshape.count(None) != 1 or dataset.maxshape[0] is None
+
+
+def _needs_converting(dataset: h5py.Dataset) -> bool:
+    """Whether its items lie in the file otherwise than NumPy's do in memory."""
+    as_in_numpy = h5py.h5t.py_create(dataset.dtype, logical=True)
+    return bool(dataset.dtype.shape or dataset.id.get_type() != as_in_numpy)
 
 
 class _Index:

@@ -75,35 +75,17 @@ def map_blocks(
     """
     array = open(source)
     tiling = array._tiling(shape, halo)
+    itemsize = array.dtype.itemsize
     with (
         _output(out, array, any(tiling.halo), overwrite) as open_target,
-        _reporting(progress, math.prod(array.shape) * array.dtype.itemsize) as report,
-        contextlib.closing(acc.map(_blocks(array, tiling), **kwargs)) as results,  # type: ignore[type-var]
+        _reporting(progress, math.prod(array.shape) * itemsize) as report,
     ):
-        target: Any = None
-        whole = None
-        for block in _blocks(array, tiling):
-            result = _checked(next(results), block, tiling.cut_axes)
-            lengths = [
-                array.shape[axis] if axis in tiling.cut_axes else length
-                for axis, length in enumerate(result.shape)
-            ]
-            if whole is None:
-                whole = tuple(lengths), result.dtype
-                target = open_target(*whole)
-            elif whole != (tuple(lengths), result.dtype):
-                raise ValueError(
-                    f"The result for {block.slices} is {result.shape} of {result.dtype}, but the "
-                    f"first was part of {whole[0]} of {whole[1]}. Return the same kind each time."
-                )
-            place, inner = [slice(0, length) for length in lengths], [slice(None)] * result.ndim
-            for axis in tiling.cut_axes:
-                place[axis], inner[axis] = block.slices[axis], block.inner[axis]
-            target[tuple(place)] = result[tuple(inner)]
-            del result  # its memory can serve a later block while this thread waits
-            report(
-                math.prod(axis.stop - axis.start for axis in block.slices) * block.dtype.itemsize
-            )
+        assembly = _Assembly(array.shape, tiling.cut_axes, open_target)
+        results: Any = acc.map(_blocks(array, tiling), **kwargs)
+        with contextlib.closing(results):  # which cancels the calls that have not begun
+            for block in _blocks(array, tiling):
+                assembly.add(block, next(results))
+                report(math.prod(axis.stop - axis.start for axis in block.slices) * itemsize)
 
 
 def _blocks(array: Array, tiling: Tiling) -> Iterator[Block]:
@@ -111,20 +93,44 @@ def _blocks(array: Array, tiling: Tiling) -> Iterator[Block]:
     return iter([array[...]]) if 0 in array.shape else array._blocks(tiling)
 
 
-def _checked(result: Any, block: Block, cut_axes: list[int]) -> NDArray[Any]:
-    if not isinstance(result, np.ndarray | np.generic) or result.dtype.hasobject:
-        raise TypeError(
-            f"The kernel returned a {type(result).__name__}. For map_blocks, return one array of "
-            "numbers, without vpp.on_device."
-        )
-    for axis in cut_axes:
-        if result.shape[axis : axis + 1] != block.shape[axis : axis + 1]:
+class _Assembly:
+    """The whole result, as it is put together from those of the blocks."""
+
+    def __init__(self, source_shape: Shape, cut_axes: list[int], open_target: _Opener) -> None:
+        self._cut_lengths = {axis: source_shape[axis] for axis in cut_axes}
+        self._open_target = open_target
+        self._kind: tuple[Shape, np.dtype[Any]] | None = None
+
+    def add(self, block: Block, result: Any) -> None:
+        result = self._checked(block, result)
+        shape = tuple(self._cut_lengths.get(*pair) for pair in enumerate(result.shape))
+        if self._kind is None:
+            self._kind = shape, result.dtype
+            self._target = self._open_target(*self._kind)
+        elif self._kind != (shape, result.dtype):
             raise ValueError(
-                f"The kernel made {result.shape} of a block of {block.shape}. Keep the length of "
-                f"axis {axis}, with any halo, since the array is cut along it. For results of "
-                "other shapes, use acc.map(array.iter_blocks())."
+                f"The result for {block.slices} is {result.shape} of {result.dtype}, but the first "
+                f"was part of {self._kind[0]} of {self._kind[1]}. Return the same kind each time."
             )
-    return np.asarray(result)
+        place, inner = [slice(0, length) for length in shape], [slice(None)] * len(shape)
+        for axis in self._cut_lengths:
+            place[axis], inner[axis] = block.slices[axis], block.inner[axis]
+        self._target[tuple(place)] = result[tuple(inner)]
+
+    def _checked(self, block: Block, result: Any) -> NDArray[Any]:
+        if not isinstance(result, np.ndarray | np.generic) or result.dtype.hasobject:
+            raise TypeError(
+                f"The kernel returned a {type(result).__name__}. For map_blocks, return one array "
+                "of numbers, without vpp.on_device."
+            )
+        for axis in self._cut_lengths:
+            if result.shape[axis : axis + 1] != block.shape[axis : axis + 1]:
+                raise ValueError(
+                    f"The kernel made {result.shape} of a block of {block.shape}. Keep the length "
+                    f"of axis {axis}, with any halo, since the array is cut along it. For results "
+                    "of other shapes, use acc.map(array.iter_blocks())."
+                )
+        return np.asarray(result)
 
 
 @contextlib.contextmanager

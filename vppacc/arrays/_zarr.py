@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from vppacc.arrays import _headers
 from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location
 from vppacc.arrays._file import File, stamp
-from vppacc.arrays._headers import LARGEST_STREAM
 from vppacc.arrays._selection import Shape
 
 _ABSENT = 2**64 - 1  # as an offset in a shard's index
 _CHECKSUM_BYTES = 4
 _KEPT_INDEXES = 64
+_LITTLE_ENDIAN = "bytes", {"endian": "little"}
 
 
 class ZarrSource(ChunkedSource):
@@ -68,9 +68,7 @@ class ZarrSource(ChunkedSource):
             raise LeftToLibrary(
                 f"Its codecs ({', '.join(names) or 'none'}) are not Blosc with LZ4."
             )
-        chunk_bytes = math.prod(self.chunks or ()) * self.dtype.itemsize
-        if min(codecs[0][1].get("blocksize", 0), chunk_bytes) > LARGEST_STREAM:
-            raise LeftToLibrary("Its LZ4 blocks are over 1 MiB, which the host decodes sooner.")
+        self._require_small_blocks(codecs[0][1].get("blocksize", 0))
 
     def name_of(self, chunk: Shape) -> str:
         shards, sizes = getattr(self.array, "shards", None), self.chunks or ()
@@ -158,9 +156,6 @@ class _Shards:
         except RuntimeError:
             raise _headers.Damage("the checksum of its shard's index does not match") from None
         return np.frombuffer(index, "<u8", entries).reshape(*self._grid, 2)
-
-
-_LITTLE_ENDIAN = "bytes", {"endian": "little"}
 
 
 def _named(codecs: Sequence[dict[str, Any]]) -> list[tuple[str, Any]]:
