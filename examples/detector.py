@@ -29,7 +29,8 @@ class SumFrames(vpp.VPP_ACC):
         counted = frames >= threshold
         if frames.dtype.kind == "u":  # a detector gives its gaps and dead pixels the largest value
             counted &= frames != np.iinfo(frames.dtype).max
-        self.state += (frames * counted).sum(axis=0)
+        wide = np.float64 if frames.dtype.kind == "f" else np.int64
+        self.state += self.xp.where(counted, frames, 0).sum(axis=0, dtype=wide)
 
 
 def sum_frames(frames: arrays.Array, threshold: float) -> NDArray[Any]:
@@ -49,12 +50,15 @@ def picture_of(counts: NDArray[Any]) -> Image.Image:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("input", help="an HDF5 file")
-    parser.add_argument("output", help="a new PNG file")
+    parser.add_argument("output", help="the PNG file to write")
     parser.add_argument("--dataset", default="entry/data/data", help="of frames, rows and columns")
     parser.add_argument("--threshold", type=float, default=1, help="the least value that counts")
     args = parser.parse_args()
 
-    with h5py.File(args.input) as file, atomic_output(args.output) as output:
+    with (
+        h5py.File(args.input) as file,
+        atomic_output(args.output, overwrite=True, inputs=[args.input]) as output,
+    ):
         if getattr(file.get(args.dataset), "ndim", 0) != 3:
             parser.error(f"the file has no stack of frames at {args.dataset!r}; pass --dataset")
         frames = arrays.open(file[args.dataset])

@@ -22,7 +22,7 @@ class Blur(vpp.VPP_ACC):
         """Along each axis in turn. Beyond the array's edges, its outermost items repeat."""
         xp, radius = self.xp, len(weights) // 2
         items = block.astype(np.result_type(block.dtype, np.float32))
-        for axis, length in enumerate(block.shape):
+        for axis, length in enumerate(block.shape if block.size else ()):
             padded = items.take(xp.arange(-radius, length + radius).clip(0, length - 1), axis)
             items = xp.zeros_like(items)
             for shift, weight in enumerate(weights):
@@ -39,7 +39,7 @@ def gaussian(sigma: float) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("input", help="a .npy file")
-    parser.add_argument("output", help="a new .npy file")
+    parser.add_argument("output", help="the .npy file to write")
     parser.add_argument("--sigma", type=float, default=1, help="the Gaussian's width, in items")
     parser.add_argument("--rows", type=int, help="in a block (default: about 32 MiB of them)")
     args = parser.parse_args()
@@ -54,6 +54,7 @@ def main() -> None:
             args.output,
             args.rows,
             halo=len(weights) // 2,
+            overwrite=True,
             progress=sys.stderr.isatty(),
             weights=weights,
         )

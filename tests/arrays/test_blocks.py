@@ -2,6 +2,8 @@
 
 import os
 import resource
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -58,7 +60,7 @@ def test_a_wrong_index_is_refused_at_once(index):
         ((10**6, 1 << 16), None, 124),
         ((10**6, 1 << 16), (50, 64), 100),
         ((10**6, 1 << 16), (256, 64), 256),
-        ((10**6, 1 << 16), (1000, 64), 124),
+        ((10**6, 1 << 16), (400, 64), 124),
         ((9, 1 << 26), None, 1),
         ((10**15,), None, 31 << 18),
     ],
@@ -66,6 +68,12 @@ def test_a_wrong_index_is_refused_at_once(index):
 def test_default_blocks_are_about_32_mib_of_rows_in_whole_chunks_that_fit(shape, chunks, rows):
     block = next(arrays.open(Vast(shape, "f4", chunks)).iter_blocks())
     assert block.shape == (rows, *shape[1:])
+
+
+def test_default_blocks_that_read_each_chunk_many_times_warn():
+    with pytest.warns(RuntimeWarning, match="some 8 times.*tiles") as caught:
+        arrays.open(Vast((10**6, 1 << 16), "f4", (1000, 64))).iter_blocks()
+    assert caught[0].filename == __file__
 
 
 def test_blocks_are_made_lazily():
@@ -164,6 +172,41 @@ def test_a_source_that_breaks_its_promise_is_refused(acc):
 
     with pytest.raises(ValueError, match="open it again"):
         kit.read(acc, arrays.open(Shrunk((5,), "f8"))[:])
+
+
+def test_an_unknown_library_is_used_by_one_thread_at_a_time(device):
+    users = threading.BoundedSemaphore(1)
+
+    class Fragile(Vast):
+        def __getitem__(self, key):
+            assert users.acquire(blocking=False)
+            time.sleep(0.002)
+            users.release()
+            return np.ones(1)
+
+        def __setitem__(self, key, value):
+            written.append(self[key])
+
+    class Same(vpp.VPP_ACC):
+        kernel = staticmethod(lambda block: block)
+
+    written = []
+    with Same(device) as acc:
+        arrays.map_blocks(acc, Fragile((30,), "f8"), Fragile((30,), "f8"), 1)
+    assert len(written) == 30
+
+
+def test_slices_that_are_scaled_and_masked_as_netcdfs_are(acc):
+    class Packed(Vast):
+        scale_factor = 0.5
+
+        def __getitem__(self, key):
+            return np.ma.masked_equal([1, 2, -1], -1)[key] * self.scale_factor
+
+    array = arrays.open(Packed((3,), "i2"))
+    assert kit.read(acc, array[:2]).tolist() == [0.5, 1]
+    with pytest.raises(TypeError, match="masked items"):
+        kit.read(acc, array[:])
 
 
 def test_a_tensor_is_an_array_too(acc):

@@ -33,6 +33,14 @@ def test_the_detector_counts_what_reaches_the_threshold_and_is_not_masked(run, c
         assert np.abs(np.asarray(picture) - expected).max() < 1
 
 
+def test_the_detector_leaves_out_nan_and_does_not_overflow(run, capsys):
+    pytest.importorskip("PIL")
+    frames = np.full((4, 1, 2), [60_000, np.nan], np.float16)
+    kit.write_hdf5("a.h5", frames, (1, 1, 2)).file.close()
+    run("detector", "a.h5", "a.png", "--dataset", "data")
+    assert capsys.readouterr().out.endswith("240,000.0 counts\n")
+
+
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_the_detector_on_a_real_frame(run, data, capsys):
     pytest.importorskip("PIL")

@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 import pytest
 
+import vppacc as vpp
 from tests.arrays import kit
 from tests.support import run_python
 from vppacc import arrays
@@ -72,6 +73,43 @@ def test_readers_do_not_need_h5pys_lock(acc, tmp_path, codec):
         kit.assert_same(kit.as_array(acc.submit(block).result(60)), ITEMS)
 
 
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.parametrize("codec", ["bitshuffle", "gzip", "none"])
+def test_a_loop_over_a_group_holds_h5pys_lock(acc, tmp_path, codec, mode):
+    h5py, _ = kit.need_hdf5()
+    kit.write_hdf5(tmp_path / "a.h5", ITEMS, CHUNKS, codec).file.close()
+    results = []
+    with h5py.File(tmp_path / "a.h5", mode) as file:
+        for dataset in file.values():
+            results += acc.map(arrays.open(dataset).iter_blocks(5))
+            results += acc.map([arrays.open(dataset)[:]] * 2)
+    kit.assert_same(np.concatenate([*map(kit.as_array, results)]), np.tile(ITEMS, (3, 1)))
+
+
+def test_a_send_body_gives_up_on_that_lock(acc, tmp_path, monkeypatch):
+    file = kit.write_hdf5(tmp_path / "a.h5", ITEMS, CHUNKS).file
+    monkeypatch.setattr("vppacc.arrays._h5py_lock._PATIENCE_S", 0.05)
+    with pytest.raises(vpp.UsageError, match=r"list\(group"):
+        for dataset in file.values():
+            acc.send_each(arrays.open(dataset).iter_blocks(), acc.compute)
+            acc.receive_all()
+            acc.join()
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_an_hdf5_dataset_whose_only_chunk_is_still_in_the_cache(acc, tmp_path, libver):
+    h5py, plugin = kit.need_hdf5()
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
+        dataset = file.create_dataset("data", (9,), "i8", chunks=(9,), **plugin.Bitshuffle())
+        array = arrays.open(dataset)
+        for value in range(3):
+            kit.assert_same(kit.read(acc, array[:]), np.full(9, value))
+            dataset[:] = value + 1
+        dataset.resize((5,))
+        with pytest.raises(ValueError, match="has shrunk"):
+            kit.read(acc, array[:])
+
+
 def test_a_library_reads_on_the_readers_threads(acc):
     class Noting:
         shape, dtype = (2,), "u1"
@@ -87,7 +125,10 @@ def test_an_hdf5_file_that_is_written_between_reads(acc, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         dataset = file.create_dataset("data", ITEMS.shape, "u4", chunks=CHUNKS, **plugin.Blosc())
         array = arrays.open(dataset)
+        kit.assert_same(kit.read(acc, array[:]), np.zeros_like(ITEMS))
+        dataset[...] = 1
         block = array[:]
+        assert block.nbytes
         for items in ITEMS // 2**30, ITEMS, ITEMS[::-1]:
             dataset[...] = items  # which stays in HDF5's cache for now
             kit.assert_same(kit.read(acc, array[:]), items)
@@ -188,9 +229,18 @@ def test_a_blosc_chunk_with_another_codec_than_its_array_declares(acc, tmp_path)
 def test_a_zarr_array_that_is_written_after_a_block_was_planned(acc, tmp_path, shards):
     stored = kit.write_zarr(tmp_path, ITEMS, CHUNKS, part=np.s_[:4], shards=shards)
     block = arrays.open(stored)[:]
-    assert block.nbytes
+    memory = np.empty(block.nbytes, np.uint8)
     stored[...] = ITEMS[::-1]
     kit.assert_same(kit.read(acc, block), ITEMS[::-1])
+    block.load(memory)  # as if the write had come between a call and its read
+    with kit.Bytes("cpu") as host:
+        kit.assert_same(block.unpack(memory, host), ITEMS[::-1])
+
+
+def test_zarr_2_dates_without_a_fill_value(acc, tmp_path):
+    options = {"part": np.s_[:2], "fill_value": None}
+    stored = kit.write_zarr(tmp_path, np.arange(4).astype("M8[s]"), (2,), 2, **options)
+    kit.assert_same(kit.read(acc, arrays.open(stored)[:]), stored[:])
 
 
 def test_a_thin_slice_through_many_chunks_uploads_only_itself(acc, tmp_path, monkeypatch):

@@ -108,13 +108,15 @@ def test_a_failure_leaves_the_old_file(apply, tmp_path, function, shape, error, 
     kit.assert_same(np.load(out), ITEMS * 2)
 
 
-def test_a_wrong_out_is_refused_before_it_is_written(apply):
+def test_a_wrong_out_is_refused_before_it_is_written(apply, tmp_path):
     out = np.zeros((24, 17))
     with pytest.raises(ValueError, match=r"out has the shape \(24, 17\)"):
         apply(doubled, ITEMS, out, 5)
     assert not out.any()
-    with pytest.raises(TypeError, match="out is a NoneType"):
+    with pytest.raises(TypeError, match="out is of type NoneType"):
         apply(doubled, ITEMS, None)
+    with pytest.raises(ValueError, match="For another format"):
+        apply(doubled, ITEMS, tmp_path / "out.H5")
 
 
 def writable_pairs(folder):
@@ -157,10 +159,16 @@ def test_out_may_not_be_a_shifted_view_of_the_source(apply):
     kit.assert_same(items[:, 8:16], ITEMS[:, :8] * 2)
 
 
-def test_the_sources_hdf5_file_is_never_replaced(apply, tmp_path):
-    dataset = kit.write_hdf5(tmp_path / "a.h5", ITEMS, (10, 10))
+def test_an_overlap_is_seen_through_a_wrapper(apply):
+    torch, items = pytest.importorskip("torch"), ITEMS.copy()
     with pytest.raises(ValueError, match="overlaps the source"):
-        apply(doubled, dataset, tmp_path / "a.h5", overwrite=True)
+        apply(doubled, torch.from_numpy(items), items, 2, halo=1)
+
+
+def test_the_sources_hdf5_file_is_never_replaced(apply, tmp_path):
+    dataset = kit.write_hdf5(tmp_path / "scan", ITEMS, (10, 10))
+    with pytest.raises(ValueError, match="overlaps the source"):
+        apply(doubled, dataset, tmp_path / "scan", overwrite=True)
 
 
 def test_rows_may_go_to_a_pipe(apply, tmp_path):

@@ -53,7 +53,7 @@ def check(acc, data, source, expected):
     assert array.shape == expected.shape
     chosen = data.draw(st.lists(indices(array.shape), min_size=3, max_size=3), label="indices")
     for index, result in zip(chosen, acc.map(array[index] for index in chosen), strict=True):
-        kit.assert_same(kit.as_array(result), expected[index])
+        kit.assert_same(kit.as_array(result), np.asarray(expected[index], expected.dtype))
 
     tile = data.draw(st.none() | parts_of(array.shape, 8), label="tile")
     if tile and data.draw(st.booleans(), label="rows"):
@@ -65,8 +65,8 @@ def check(acc, data, source, expected):
     for block, result in zip(blocks, acc.map(blocks), strict=True):
         widths = zip(block.slices, np.broadcast_to(halo, len(array.shape)), strict=True)
         widened = tuple(slice(max(0, own.start - by), own.stop + by) for own, by in widths)
-        kit.assert_same(found := kit.as_array(result), expected[widened])
-        kit.assert_same(found[*block.inner, ...], expected[block.slices])
+        kit.assert_same(found := kit.as_array(result), expected[*widened, ...])
+        kit.assert_same(found[*block.inner, ...], expected[*block.slices, ...])
         times_covered[block.slices] += 1
     assert (times_covered == 1).all()
     corners = [[axis.start for axis in block.slices] for block in blocks]

@@ -100,6 +100,25 @@ def test_it_counts_against_the_memory_limit(device):
                 run(acc, [too_large], lambda ramp: acc.compute(len, ramp))
 
 
+def test_its_advice_ends_the_refusal():
+    ramp = Ramp(2501)
+    ramp.out_of_memory_advice = "Take a shorter ramp."
+    with Caller(memory_limit=10_000) as acc, pytest.raises(vpp.OutOfMemory, match=r"ramp\.$"):
+        acc.submit(len, ramp).result()
+
+
+def test_each_call_may_get_one_of_its_own(acc):
+    class Growing(Ramp):
+        def for_one_call(self):
+            self.count += 1
+            return Ramp(self.count)
+
+    growing, jobs = Growing(0), []
+    assert list(acc.map([len] * 2, [growing] * 2)) == [1, 2]
+    run(acc, [growing] * 2, lambda ramp: jobs.append(acc.compute(len, ramp)))
+    assert [job.result() for job in jobs] == [3, 4]
+
+
 @pytest.mark.parametrize(("step", "stage"), [("on_load", "read"), ("on_unpack", "kernel")])
 def test_it_fails_as_any_stage_does(acc, step, stage):
     ramps = [Ramp(2), Ramp(2, **{step: failing}), Ramp(2)]

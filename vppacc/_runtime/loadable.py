@@ -69,6 +69,15 @@ class Loadable(ABC):
         """
         return data
 
+    def for_one_call(self) -> Loadable:
+        """What is loaded and unpacked in this object's place. It is asked for at each call.
+
+        Returns:
+            By default, the object itself. Return a copy if `load` leaves notes for `unpack`, and
+            the object may be an argument of several calls.
+        """
+        return self
+
 
 class Packed:
     """Stands for a `Loadable` among a job's arguments, until the job unpacks it."""
@@ -79,7 +88,7 @@ class Packed:
 
     def __init__(self, loadable: Loadable) -> None:
         name = type(loadable).__name__
-        self.loadable = loadable
+        self.loadable = loadable = loadable.for_one_call()
         self.nbytes = whole_number(loadable.nbytes, f"{name}.nbytes")
         self.unpacked_nbytes = whole_number(loadable.unpacked_nbytes, f"{name}.unpacked_nbytes")
 

@@ -142,7 +142,7 @@ def _source_for(source: Any) -> Source:
         return ZarrSource(source)
     if not all(hasattr(source, name) for name in ("shape", "dtype", "__getitem__")):
         raise TypeError(
-            f"A {type(source).__name__} is not an array. Pass a path to a .npy file, or something "
-            "with shape, dtype and slicing, such as one dataset of an HDF5 file."
+            f"The source is of type {type(source).__name__}. Pass a path to a .npy file, or an "
+            "array with shape, dtype and slicing, such as one dataset of an HDF5 file."
         )
     return LibrarySource(source)

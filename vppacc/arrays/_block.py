@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -36,6 +35,7 @@ class Block(vpp.Loadable):
         self._source = source
         self._selection = selection
         self._covered = covered
+        self._planned: Reading | None = None
 
     @property
     def shape(self) -> Shape:
@@ -78,6 +78,10 @@ class Block(vpp.Loadable):
         nbytes: int = reading.unpacked_nbytes + is_copied * self._decoded_bytes
         return nbytes
 
+    def for_one_call(self) -> Block:
+        """The runtime calls this, so that each call finds the chunks where they are then."""
+        return Block(self._source, self._selection, self._covered)
+
     def load(self, memory: NDArray[np.uint8]) -> None:
         """The runtime calls this: see `vpp.Loadable`."""
         if self._reading:
@@ -101,9 +105,12 @@ class Block(vpp.Loadable):
     def _decoded_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @functools.cached_property
+    @property
     def _reading(self) -> Reading | None:
-        return self._source.plan(self._selection) if self._decoded_bytes else None
+        # Python 3.11's `cached_property` would hold one lock for all blocks while h5py waits.
+        if self._planned is None and self._decoded_bytes:
+            self._planned = self._source.plan(self._selection)
+        return self._planned
 
     def __repr__(self) -> str:
         return f"<Block {self.shape} of {self.dtype}>"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import itertools
 import math
@@ -17,7 +18,7 @@ import vppacc as vpp
 from vppacc.arrays import _headers
 from vppacc.arrays._cover import Cover
 from vppacc.arrays._decoding import VECTOR, Decoder, Undecodable, Uploaded, scratch_bytes
-from vppacc.arrays._file import File
+from vppacc.arrays._file import File, Read
 from vppacc.arrays._headers import LARGEST_STREAM, Damage, Parser
 from vppacc.arrays._library import StoredSource
 from vppacc.arrays._selection import Selection, Shape, strides_of
@@ -49,7 +50,10 @@ class Encoding(NamedTuple):
 
 
 class LeftToLibrary(Exception):
-    """The array, or one block of it, is not for the device to decode. The message says why."""
+    """The array, or one block of it, is not for the device to decode.
+
+    For a whole array, the message tells the user why.
+    """
 
 
 class ChunkedSource(StoredSource):
@@ -91,7 +95,7 @@ class ChunkedSource(StoredSource):
 
 
 class _ChunkReading(Reading):
-    """It may be loaded several times, even at once, since a block may be submitted again.
+    """The chunks of a selection, which are located now and read later.
 
     Some things come to light only after the memory has been taken: a file has been rewritten, a
     chunk has another codec than the array declares, or there is no compiler. The library then
@@ -105,10 +109,11 @@ class _ChunkReading(Reading):
         self._cover = Cover(selection, sizes, strides, itemsize)
         self._chunk_bytes = source.chunk_bytes
         self._block_bytes = math.prod(selection.counts) * itemsize
-        self._unread = [self._locate()]
+        self._locations = self._locate()
         self._uploaded: list[Uploaded] | None = None
-        self._is_left_to_library = False
-        self.nbytes = _padded_size(self._unread[0])
+        """What `load` found, unless it left the block to the library."""
+        nbytes = sum(location.size for location in self._locations if location)
+        self.nbytes = nbytes + -nbytes % VECTOR
         self.unpacked_nbytes = self._block_bytes + scratch_bytes(
             self._cover, self._block_bytes, self._chunk_bytes
         )
@@ -129,23 +134,14 @@ class _ChunkReading(Reading):
 
     def load(self, memory: NDArray[np.uint8]) -> None:
         try:
-            try:
-                locations = self._unread.pop()
-            except IndexError:
-                locations = self._locate()
-            if _padded_size(locations) != self.nbytes:
-                raise LeftToLibrary
-            _read(filter(None, locations), memory.data)
-            uploaded = list(self._parse(locations, memory.data))
-            if self._uploaded not in (None, uploaded):
-                raise LeftToLibrary
-            self._uploaded = uploaded
+            _read(filter(None, self._locations), memory.data)
+            self._uploaded = list(self._parse(memory.data))
         except LeftToLibrary:
-            self._is_left_to_library = True
+            self._uploaded = None
 
-    def _parse(self, locations: list[Location | None], data: memoryview) -> Iterator[Uploaded]:
+    def _parse(self, data: memoryview) -> Iterator[Uploaded]:
         start = 0
-        for number, location in enumerate(locations):
+        for number, location in enumerate(self._locations):
             if not location:
                 continue
             parse = self._encoding.parser if location.is_compressed else _headers.stored
@@ -159,7 +155,7 @@ class _ChunkReading(Reading):
             start += location.size
 
     def unpack(self, data: Any, acc: Any) -> Any:
-        if self._uploaded is not None and not self._is_left_to_library:
+        if self._uploaded is not None:
             decoder = Decoder(acc, data, self._cover, self._chunk_bytes, self._encoding.dtype)
             try:
                 return decoder.decode(self._uploaded, self._block_bytes, self._encoding.fill)
@@ -174,9 +170,16 @@ class _ChunkReading(Reading):
         return acc.xp.asarray(block)
 
 
-def _padded_size(locations: list[Location | None]) -> int:
-    size = sum(location.size for location in locations if location)
-    return size + -size % VECTOR
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[Read]:
+    """If the file has changed since its chunks were located, the library takes over."""
+    try:
+        with file.opened() as read:
+            yield read
+    except OSError as error:
+        if error.errno == errno.ESTALE:
+            raise LeftToLibrary from None
+        raise
 
 
 def _read(locations: Iterable[Location], memory: memoryview) -> None:
@@ -186,13 +189,10 @@ def _read(locations: Iterable[Location], memory: memoryview) -> None:
             for location in group:
                 memory[: location.size], memory = holder, memory[location.size :]
             continue
-        try:
-            with holder.opened() as read:
-                for offset, size in _joined(group):
-                    read(memory[:size], offset)
-                    memory = memory[size:]
-        except OSError as error:
-            raise LeftToLibrary if error.errno == errno.ESTALE else error from None
+        with opened(holder) as read:
+            for offset, size in _joined(group):
+                read(memory[:size], offset)
+                memory = memory[size:]
     memory[:] = bytes(len(memory))
 
 

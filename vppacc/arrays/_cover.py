@@ -10,12 +10,12 @@ from vppacc.arrays._selection import Axis, Selection, Shape, runs_of, strides_of
 
 
 class Box(NamedTuple):
-    """Evenly spaced items of one chunk, which belong side by side in the block."""
+    """Evenly spaced items of one chunk, which belong side by side in the output."""
 
     source: int
     """The first one's offset in the chunk, in bytes."""
     place: int
-    """Its offset in the block, in bytes."""
+    """Its offset in the output, in bytes."""
     counts: Shape
 
 
@@ -38,22 +38,22 @@ class Cover:
 
     def __init__(self, selection: Selection, sizes: Shape, strides: Shape, itemsize: int) -> None:
         self._itemsize = itemsize
-        self.block_strides = strides_of(selection.counts, itemsize)
+        self.output_strides = strides_of(selection.counts, itemsize)
         self.box_strides = tuple(
             stride * getattr(axis, "step", 1)
             for axis, stride in zip(selection.axes, strides, strict=True)
         )
         """From one item of a box to the next, in the chunk."""
-        axes = list(map(_cut, selection.axes, sizes, strides, self.block_strides))
+        axes = list(map(_cut, selection.axes, sizes, strides, self.output_strides))
         self.chunks: list[Shape] = list(itertools.product(*axes))
         self._cuts = [list(axis.values()) for axis in axes]
         self.is_whole_chunks = all(
             (size == 1 or ours == theirs) and all(cuts[0].length == size for cuts in axis)
             for axis, size, ours, theirs in zip(
-                self._cuts, sizes, self.block_strides, strides, strict=True
+                self._cuts, sizes, self.output_strides, strides, strict=True
             )
         )
-        """Whether the block is nothing but whole chunks, end to end."""
+        """Whether the output is nothing but whole chunks, end to end."""
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """For each chunk, the start and the end of the bytes that hold its wanted items."""
@@ -69,7 +69,7 @@ class Cover:
         ]
 
 
-def _cut(axis: Axis, size: int, stride: int, block_stride: int) -> dict[int, list[_Cut]]:
+def _cut(axis: Axis, size: int, stride: int, output_stride: int) -> dict[int, list[_Cut]]:
     """The cuts along one axis, by the number of their chunk."""
     cuts: dict[int, list[_Cut]] = {}
     done = 0
@@ -77,7 +77,7 @@ def _cut(axis: Axis, size: int, stride: int, block_stride: int) -> dict[int, lis
         while run:
             number, first = divmod(run[0], size)
             inside = range(first, size, run.step)[: len(run)]
-            cut = _Cut(first * stride, inside[-1] * stride, done * block_stride, len(inside))
+            cut = _Cut(first * stride, inside[-1] * stride, done * output_stride, len(inside))
             cuts.setdefault(number, []).append(cut)
             done += len(inside)
             run = run[len(inside) :]

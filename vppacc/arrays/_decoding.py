@@ -1,7 +1,8 @@
-"""From uploaded chunks to a block, on the job's device: launches the kernels in this folder.
+"""From uploaded chunks to a kernel's argument, on the job's device.
 
 The steps are to list the chunks' streams, decode them, unshuffle each block, and put the wanted
-items in their places. Only those blocks of a chunk are decoded that hold such items.
+items in their places. Only those blocks of a chunk are decoded that hold such items. Here and in
+the kernels, a block is always part of a chunk, and the array that is being made is the output.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}
 
 # Chunks that need placing are decoded in waves of about this many bytes. A GPU wants many streams
 # in a launch, and a CPU wants what it has just written to be still in its cache.
-_GPU_WAVE = 64 << 20
+_GPU_WAVE = 256 << 20
 _CPU_WAVE = 4 << 20
 
 _choosing = threading.Lock()  # or every compute unit would compile a kernel of its own
@@ -62,10 +63,10 @@ class _Part(NamedTuple):
     """Where the chunk's first byte goes, or would go. It may be negative."""
 
 
-def scratch_bytes(cover: Cover, block_bytes: int, chunk_bytes: int) -> int:
-    """About the most that decoding needs besides the block itself, on any device."""
+def scratch_bytes(cover: Cover, output_bytes: int, chunk_bytes: int) -> int:
+    """About the most that decoding needs besides the output, on any device."""
     if cover.is_whole_chunks:
-        return block_bytes
+        return output_bytes
     spans = [min(end - start + 2 * LARGEST_STREAM, chunk_bytes) for start, end in cover.spans()]
     return 2 * min(sum(spans), max(_GPU_WAVE, *spans))
 
@@ -84,10 +85,10 @@ class Decoder:
         self._native = stored.newbyteorder("=")
 
     def decode(self, chunks: list[Uploaded], nbytes: int, fill: Any) -> Any:
-        """The block's bytes. It waits for the job's stream, so that no kernel sees damaged data."""
-        block, chunk_bytes = self._allocate(nbytes), self._chunk_bytes
+        """The output's bytes. It waits for the stream, so that no kernel sees damaged data."""
+        output, chunk_bytes = self._allocate(nbytes), self._chunk_bytes
         if len(chunks) < len(self._cover.chunks):
-            self._fill(block, fill)
+            self._fill(output, fill)
             is_direct = False
         else:
             is_direct = self._cover.is_whole_chunks and self._stored == self._native
@@ -96,8 +97,8 @@ class Decoder:
                 _Part(chunk, 0, chunk.header.block_of(chunk_bytes - 1) + 1, number * chunk_bytes)
                 for number, chunk in enumerate(chunks)
             ]
-            self._decode(parts, block)
-            return block
+            self._decode(parts, output)
+            return output
         boxes = self._cover.boxes()
         for parts, wave_bytes in self._waves(chunks):
             self._decode(parts, decoded := self._allocate(wave_bytes))
@@ -106,21 +107,21 @@ class Decoder:
                 for part in parts
                 for source, place, counts in boxes[part.chunk.number]
             ]
-            (self._place_on_cpu if self._on_cpu else self._place)(decoded, moved, block)
+            (self._place_on_cpu if self._on_cpu else self._place)(decoded, moved, output)
             del decoded
-        return block
+        return output
 
     def _allocate(self, nbytes: int) -> Any:
         if self._xp is np:  # the device's cache spares the system clearing new pages every time
             return self._acc.device.allocate(nbytes).array
         return self._xp.empty(nbytes, np.uint8)
 
-    def _fill(self, block: Any, value: Any) -> None:
+    def _fill(self, output: Any, value: Any) -> None:
         item = np.zeros(1, self._native)
         if value is not None:
             item[0] = value
         words = item.view(f"u{math.gcd(item.itemsize, 8)}")
-        block.view(words.dtype).reshape(-1, len(words))[...] = self._xp.asarray(words)
+        output.view(words.dtype).reshape(-1, len(words))[...] = self._xp.asarray(words)
 
     def _waves(self, chunks: list[Uploaded]) -> Iterator[tuple[list[_Part], int]]:
         spans, limit = list(self._cover.spans()), _CPU_WAVE if self._on_cpu else _GPU_WAVE
@@ -143,6 +144,7 @@ class Decoder:
     def _decode(self, parts: list[_Part], target: Any) -> None:
         xp, table, first_rows, rows = self._xp, [], [], 0
         for (_, start, size, header), first, end, origin in parts:
+            # In the order of the fields of `Chunk`, in chunks.cuh.
             table.append(
                 (*header, start, start + size, self._chunk_bytes, first, end, origin, rows)
             )
@@ -177,23 +179,23 @@ class Decoder:
             unshuffle(1, 1, (target, blocks[rows], len(sizes[-1]), spare))
         return np.concatenate(sizes)
 
-    def _place(self, decoded: Any, boxes: Sequence[Box], block: Any) -> None:
+    def _place(self, decoded: Any, boxes: Sequence[Box], output: Any) -> None:
         """An item is moved as a few words, which are one more axis of its box."""
         itemsize, swaps = self._stored.itemsize, self._stored != self._native
         word = self._stored.alignment if swaps else math.gcd(itemsize, 8)
-        strides = zip(self._cover.box_strides, self._cover.block_strides, strict=True)
+        strides = zip(self._cover.box_strides, self._cover.output_strides, strict=True)
         axes = self._xp.asarray(np.array([*strides, (word, word)], np.int64))
         rows = [(source, place, *counts, itemsize // word) for source, place, counts in boxes]
         table = np.array(rows, np.int64)
         grid = len(boxes), _sharers(int(table[:, 2:].prod(axis=1).max()) * word)
-        arguments = decoded, self._xp.asarray(table), axes, len(axes), swaps, block
+        arguments = decoded, self._xp.asarray(table), axes, len(axes), swaps, output
         _kernel("place.cu", f"<{_WORDS[word]}>")(grid, _THREADS, arguments)
 
-    def _place_on_cpu(self, decoded: Any, boxes: Sequence[Box], block: Any) -> None:
+    def _place_on_cpu(self, decoded: Any, boxes: Sequence[Box], output: Any) -> None:
         cover = self._cover
         for source, place, counts in boxes:
             items: Any = np.ndarray(counts, self._stored, decoded, source, cover.box_strides)
-            np.ndarray(counts, self._native, block, place, cover.block_strides)[...] = items
+            np.ndarray(counts, self._native, output, place, cover.output_strides)[...] = items
 
 
 def _sharers(nbytes: int) -> int:

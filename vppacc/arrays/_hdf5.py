@@ -16,10 +16,11 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vppacc.arrays import _headers
+from vppacc.arrays import _h5py_lock, _headers
 from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location
 from vppacc.arrays._file import File, stamp
 from vppacc.arrays._headers import Parser
+from vppacc.arrays._library import LibraryReading
 from vppacc.arrays._ranges import Extent, RangeReading
 from vppacc.arrays._selection import Selection, Shape
 from vppacc.arrays._source import Reading
@@ -36,8 +37,11 @@ class Hdf5Source(ChunkedSource):
         file = dataset.file
         self._name = file.filename
         self._dataset_name = dataset.name
-        self._properties = dataset.id.get_create_plist()
-        self._filters = [*map(self._properties.get_filter, range(self._properties.get_nfilters()))]
+        # No object of h5py's own making is kept: freeing one on a unit's thread needs h5py's lock.
+        properties = dataset.id.get_create_plist()
+        self._filters = [*map(properties.get_filter, range(properties.get_nfilters()))]
+        self._has_chunks = False
+        self._index: _Index | None = None
         if not all(h5py.h5z.filter_avail(code) for code, *_ in self._filters):
             with contextlib.suppress(ImportError):  # then h5py will say what it lacks
                 importlib.import_module("hdf5plugin")
@@ -63,8 +67,9 @@ class Hdf5Source(ChunkedSource):
             raise LeftToLibrary("HDF5 has to convert its items.")
         if not self._filters:
             raise LeftToLibrary("It is not compressed.")
-        is_filled = self._properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER
-        has_fill = self._properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+        properties = dataset.id.get_create_plist()
+        is_filled = properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER
+        has_fill = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
         fill = dataset.fillvalue if is_filled and has_fill else None
         return Encoding(self._find_parser(), dataset.dtype, fill)
 
@@ -98,12 +103,21 @@ class Hdf5Source(ChunkedSource):
         return f"{self._name}: chunk {chunk} of {self._dataset_name}"
 
     def plan(self, selection: Selection) -> Reading:
-        self._require_open()
-        return RangeReading(self._extent, selection) if self._extent else super().plan(selection)
+        with _h5py_lock.held():
+            self._require_open()
+            if self._extent:
+                return RangeReading(self._extent, selection)
+            if any(map(operator.lt, self.array.shape, self.shape)):
+                raise ValueError(f"{self._name}: {self._dataset_name} has shrunk. Open it again.")
+            reading = super().plan(selection)
+        if isinstance(reading, LibraryReading) and _h5py_lock.is_held_here():
+            reading.read_now()
+        return reading
 
     def _read(self, key: tuple[Any, ...]) -> Any:
-        self._require_open()
-        return self.array[key]
+        with _h5py_lock.held():
+            self._require_open()
+            return self.array[key]
 
     def _require_open(self) -> None:
         if not self.array.id.valid:
@@ -114,7 +128,6 @@ class Hdf5Source(ChunkedSource):
         return isinstance(other, h5py.Dataset) and bool(other == self.array)
 
     def locate(self, chunks: list[Shape]) -> Iterator[Location | None]:
-        self._require_open()
         found = self._look_up(chunks, self._file) if self._file else map(self._fetch, chunks)
         for chunk, location in zip(chunks, found, strict=True):
             # HDF5 can be told to leave edge chunks unfiltered, and does not mark them.
@@ -129,6 +142,11 @@ class Hdf5Source(ChunkedSource):
 
     def _fetch(self, chunk: Shape) -> Location:
         """Have h5py take the chunk's bytes now, since its address is not to be relied on."""
+        # Until a dataset has a chunk in its file, h5py takes a stray number for a chunk's size, and
+        # can write beyond its buffer. Counting the chunks also flushes those in HDF5's cache.
+        self._has_chunks = self._has_chunks or self.array.id.get_num_chunks() > 0
+        if not self._has_chunks:
+            raise LeftToLibrary
         corner = tuple(map(operator.mul, chunk, self.chunks or ()))
         try:
             skipped_filters, data = self.array.id.read_direct_chunk(corner)
@@ -137,6 +155,7 @@ class Hdf5Source(ChunkedSource):
         return Location(data, 0, len(data), not skipped_filters & 1)
 
     def _look_up(self, chunks: list[Shape], file: File) -> Iterator[Location | None]:
+        self._index = self._index or self._read_index()
         for chunk, entry in zip(chunks, self._index.find(chunks), strict=True):
             if entry is None:
                 yield None
@@ -146,8 +165,7 @@ class Hdf5Source(ChunkedSource):
                 raise self.damaged(chunk, "it reaches past the end of the file")
             yield Location(file, offset, size, not skipped_filters & 1)
 
-    @functools.cached_property
-    def _index(self) -> _Index:
+    def _read_index(self) -> _Index:
         try:
             return _Index(self.array)
         except (OSError, RuntimeError) as error:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
+import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +14,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import vppacc as vpp
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for, runs_of
 from vppacc.arrays._source import Reading, Source
+
+_THREAD_SAFE_LIBRARIES = {"dask", "h5py", "numpy", "torch", "vppacc", "zarr"}
+_one_at_a_time = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _one_at_a_time
+    _one_at_a_time = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def turn_at(array: Any) -> contextlib.AbstractContextManager[object]:
+    """Around each use of an array. netCDF, for one, crashes if two threads use it at once."""
+    is_safe = type(array).__module__.partition(".")[0] in _THREAD_SAFE_LIBRARIES
+    return contextlib.nullcontext() if is_safe else _one_at_a_time
 
 
 class LibrarySource(Source):
@@ -22,10 +42,7 @@ class LibrarySource(Source):
     def __init__(self, array: Any) -> None:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError("The array is masked, and a kernel would not see that. Pass its data.")
-        try:
-            dtype = np.dtype(array.dtype)
-        except TypeError:  # the library has dtypes of its own, as PyTorch does
-            dtype = np.asarray(array[(slice(0, 0),) * len(array.shape)]).dtype
+        dtype = _dtype_of(array)
         chunks = getattr(array, "chunks", None)
         is_regular = isinstance(chunks, tuple) and all(type(size) is int for size in chunks)
         # An item that is itself an array adds axes, as it does in NumPy.
@@ -39,7 +56,7 @@ class LibrarySource(Source):
             self.path = os.fspath(array.filename)
 
     def plan(self, selection: Selection) -> Reading:
-        return _LibraryReading(self, selection)
+        return LibraryReading(self, selection)
 
     def overlaps(self, out: Any, is_harmless_in_place: bool) -> bool:
         array = self.array
@@ -48,7 +65,7 @@ class LibrarySource(Source):
             if not is_in_place and np.shares_memory(array, out):
                 return True
         else:
-            is_in_place = self._is_same_array(out)
+            is_in_place = not is_harmless_in_place and self._is_same_array(out)
         return (is_in_place or maps_file(out, self.path)) and not is_harmless_in_place
 
     def read_into(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
@@ -63,7 +80,13 @@ class LibrarySource(Source):
 
     def _copy(self, axes: Sequence[Axis], target: NDArray[Any]) -> None:
         key = tuple(map(key_for, axes))
-        items = np.asarray(self._read(key[: self._rank]))[..., *key[self._rank :]]
+        items = self._read(key[: self._rank])
+        if np.ma.is_masked(items):
+            raise TypeError(
+                "The array has masked items, and a kernel would not see that. Fill them, or turn "
+                "its masking off."
+            )
+        items = np.asarray(items)[..., *key[self._rank :]]
         if items.shape != target.shape or not np.can_cast(items.dtype, target.dtype):
             raise ValueError(
                 f"The array gave {items.shape} of {items.dtype}, where its shape and dtype promise "
@@ -72,13 +95,31 @@ class LibrarySource(Source):
         target[...] = items
 
     def _read(self, key: tuple[Any, ...]) -> Any:
-        return self.array[key]
+        with turn_at(self.array):
+            return np.asanyarray(self.array[key])
 
     def _takes_lists(self) -> bool:
         return isinstance(self.array, np.ndarray)
 
     def _is_same_array(self, other: Any) -> bool:
-        return other is self.array
+        """One may also wrap the other, as a tensor or an xarray object can wrap NumPy's memory."""
+        if not (hasattr(other, "__array__") and hasattr(other, "__getitem__")):
+            return other is self.array
+        return other is self.array or np.shares_memory(_corner(self.array, 1), _corner(other, 1))
+
+
+def _corner(array: Any, length: int) -> NDArray[Any]:
+    with turn_at(array):
+        return np.asarray(array[(slice(0, length),) * len(array.shape)])
+
+
+def _dtype_of(array: Any) -> np.dtype[Any]:
+    """That of its slices. PyTorch has dtypes of its own, and netCDF scales what it has stored."""
+    is_scaled = hasattr(array, "scale_factor") or hasattr(array, "add_offset")
+    try:
+        return _corner(array, 1).dtype if is_scaled else np.dtype(array.dtype)
+    except TypeError:
+        return _corner(array, 0).dtype
 
 
 class StoredSource(LibrarySource):
@@ -120,7 +161,8 @@ class StoredSource(LibrarySource):
 
 def _may_be_damage(error: Exception) -> bool:
     is_the_systems = isinstance(error, OSError) and error.errno is not None
-    return not (is_the_systems or isinstance(error, MemoryError | ConnectionError | TimeoutError))
+    others = vpp.Error | MemoryError | ConnectionError | TimeoutError
+    return not (is_the_systems or isinstance(error, others))
 
 
 def maps_file(array: Any, path: str | None) -> bool:
@@ -133,11 +175,20 @@ def is_same_file(one: Any, other: Any) -> bool:
     return exist and os.path.samefile(one, other)
 
 
-class _LibraryReading(Reading):
+class LibraryReading(Reading):
     def __init__(self, source: LibrarySource, selection: Selection) -> None:
         self._source = source
         self._selection = selection
+        self._already_read: NDArray[np.uint8] | None = None
         self.nbytes = math.prod(selection.counts) * source.dtype.itemsize
 
+    def read_now(self) -> None:
+        """On this thread, so that `load` only has to copy."""
+        self.load(memory := np.empty(self.nbytes, np.uint8))
+        self._already_read = memory
+
     def load(self, memory: NDArray[np.uint8]) -> None:
-        self._source.read_into(self._selection, memory)
+        if self._already_read is None:
+            self._source.read_into(self._selection, memory)
+        else:
+            memory[...] = self._already_read

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import vppacc as vpp
 from vppacc.arrays._array import Array, open
 from vppacc.arrays._block import Block
-from vppacc.arrays._library import is_same_file
+from vppacc.arrays._library import is_same_file, turn_at
 from vppacc.arrays._npy import NpySource
 from vppacc.arrays._npy_writer import NpyWriter
 from vppacc.arrays._selection import Shape
@@ -25,6 +25,8 @@ from vppacc.filters import atomic_output
 Progress: TypeAlias = Callable[[int], object]
 _Opener: TypeAlias = Callable[[Shape, np.dtype[Any]], Any]
 """Given the shape and dtype of the whole result, it returns what takes its parts."""
+
+_OTHER_FORMATS = ".h5", ".hdf5", ".nc", ".npz", ".nxs", ".tif", ".tiff", ".zarr"
 
 
 def map_blocks(
@@ -60,8 +62,8 @@ def map_blocks(
         FileExistsError: `out` exists, and `overwrite` is false.
         OutOfMemory: A block does not fit.
         TypeError: A result is not an array, or `out` takes no assignment.
-        ValueError: A result or `out` has the wrong shape, `out` overlaps the source, or a chunk is
-            damaged.
+        ValueError: A result or `out` has the wrong shape, `out` overlaps the source or is named as
+            another format, or a chunk is damaged.
 
     Example:
         >>> class Scale(vpp.VPP_ACC):
@@ -115,7 +117,8 @@ class _Assembly:
         place, inner = [slice(0, length) for length in shape], [slice(None)] * len(shape)
         for axis in self._cut_lengths:
             place[axis], inner[axis] = block.slices[axis], block.inner[axis]
-        self._target[tuple(place)] = result[tuple(inner)]
+        with turn_at(self._target):
+            self._target[tuple(place)] = result[tuple(inner)]
 
     def _checked(self, block: Block, result: Any) -> NDArray[Any]:
         if not isinstance(result, np.ndarray | np.generic) or result.dtype.hasobject:
@@ -138,6 +141,11 @@ def _output(out: Any, array: Array, has_halo: bool, overwrite: bool) -> Iterator
     source = array._source
     is_path = isinstance(out, str | bytes | os.PathLike)
     if is_path:
+        if os.fsdecode(out).lower().endswith(_OTHER_FORMATS):
+            raise ValueError(
+                f"{os.fsdecode(out)}: a path becomes a .npy file. For another format, create the "
+                "array with its library, and pass that."
+            )
         # A .npy file may be replaced by its result, but not a file that may hold other things too.
         is_replaceable = isinstance(source, NpySource) and not has_halo
         is_source = is_same_file(out, source.path) and not is_replaceable
@@ -145,7 +153,7 @@ def _output(out: Any, array: Array, has_halo: bool, overwrite: bool) -> Iterator
         is_source = source.overlaps(out, is_harmless_in_place=not has_halo)
     else:
         raise TypeError(
-            f"out is a {type(out).__name__}. Pass a path, or an array that takes slice assignment."
+            f"out is of type {type(out).__name__}. Pass a path, or an array that takes assignment."
         )
     if is_source:
         raise ValueError(

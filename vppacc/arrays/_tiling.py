@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -18,6 +19,7 @@ Halo: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 # new pages for every array that a kernel makes of a block.
 _DEFAULT_BYTES = 31 << 20
 _LARGEST_DEFAULT = 64 << 20
+_MOST_QUIET_REREADS = 4
 
 
 class Tiling:
@@ -60,7 +62,15 @@ def _default_rows(shape: Shape, itemsize: int, chunks: Shape | None) -> int:
     row_bytes = max(1, math.prod(shape[1:]) * itemsize)
     whole_chunks_fit = chunks and chunks[0] * row_bytes <= _LARGEST_DEFAULT
     unit = chunks[0] if chunks and whole_chunks_fit else 1
-    return unit * max(1, round(_DEFAULT_BYTES / (unit * row_bytes)))
+    rows = unit * max(1, round(_DEFAULT_BYTES / (unit * row_bytes)))
+    if chunks and (reads := min(chunks[0], shape[0]) // rows) > _MOST_QUIET_REREADS:
+        warnings.warn(
+            f"Blocks of {rows:,} whole rows read each chunk of {chunks} some {reads:,} times. "
+            "It is quicker to pass a shape for tiles of whole chunks.",
+            RuntimeWarning,
+            stacklevel=5,  # the caller of `iter_blocks` or `map_blocks`
+        )
+    return rows
 
 
 def _checked_tile(shape: Shape, tile: Any) -> Shape:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import math
 import os
@@ -15,7 +14,7 @@ import zarr
 from numpy.typing import NDArray
 
 from vppacc.arrays import _headers
-from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location
+from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location, opened
 from vppacc.arrays._file import File, stamp
 from vppacc.arrays._selection import Shape
 
@@ -43,6 +42,8 @@ class ZarrSource(ChunkedSource):
             metadata = self.array.metadata.to_dict()
             codecs = [*(metadata["filters"] or ()), *filter(None, [metadata["compressor"]])]
             self._require_blosc([(codec["id"], codec) for codec in codecs])
+            if encoding.fill is None:  # which for dates is not zero bytes
+                encoding = encoding._replace(fill=self.array.metadata.dtype.default_scalar())
             is_fortran = metadata["order"] == "F"
             return encoding._replace(axis_order=range(len(self.shape))[:: -1 if is_fortran else 1])
 
@@ -145,11 +146,8 @@ class _Shards:
         if nbytes > file_size:
             raise _headers.Damage("its shard is cut short")
         index = bytearray(nbytes)
-        try:
-            with file.opened() as read:
-                read(memoryview(index), 0 if self._is_at_start else file_size - nbytes)
-        except OSError as error:
-            raise LeftToLibrary if error.errno == errno.ESTALE else error from None
+        with opened(file) as read:
+            read(memoryview(index), 0 if self._is_at_start else file_size - nbytes)
         try:
             if self._has_checksum:
                 numcodecs.CRC32C().decode(index)

@@ -1,4 +1,4 @@
-// Copies boxes of items out of decoded chunks, to their places in the block.
+// Copies boxes of items out of decoded chunks, to their places in the output.
 
 // The steps along one axis, in bytes.
 struct Axis {

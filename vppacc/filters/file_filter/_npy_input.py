@@ -98,7 +98,10 @@ def _read_header(file: BinaryIO) -> _Header:
     except Exception as error:  # NumPy lets through whatever Python's own parser raises
         cause = "The .npy header is cut short, damaged or of an unknown version"
         raise _refusal(file, cause) from error
-    check_dtype(header.dtype)
+    try:
+        check_dtype(header.dtype)
+    except ValueError as error:
+        raise ValueError(f"{name_of(file)}: {error}") from None
     return header
 
 

@@ -1,0 +1,52 @@
+"""Not hanging on h5py's one global lock.
+
+h5py holds that lock for the whole body of a loop over `group.items()`, `group.values()` or
+`visititems`. If the body waits for an accelerator whose threads need h5py, neither can go on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+from h5py._objects import phil
+
+import vppacc as vpp
+
+_PATIENCE_S = 30
+_POLL_S = 0.001
+
+_released_at = 0.0
+"""When a thread of ours last had the lock. It is infinite while one has."""
+
+
+def is_held_here() -> bool:
+    """If so, whatever needs h5py must be done now, on this thread."""
+    return bool(phil._is_owned())
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Around calls of h5py. It gives up if the user's code keeps the lock for very long."""
+    global _released_at
+    # The main thread waits in h5py's own way, since Ctrl-C could make it leave the lock taken.
+    if is_held_here() or threading.current_thread() is threading.main_thread():
+        yield
+        return
+    asked_at = time.monotonic()
+    while not phil.acquire(False):
+        if time.monotonic() > max(asked_at, _released_at) + _PATIENCE_S:
+            raise vpp.UsageError(
+                f"Another thread has held h5py's lock for {_PATIENCE_S} seconds, as a loop over "
+                "group.items() does. Loop over list(group.items()) instead."
+            )
+        time.sleep(_POLL_S)
+    try:
+        _released_at = math.inf
+        yield
+    finally:
+        _released_at = time.monotonic()
+        phil.release()
