@@ -180,6 +180,14 @@ def test_rows_may_go_to_a_pipe(apply, tmp_path):
     kit.assert_same(np.load(tmp_path / "a.npy"), ITEMS * 2)
 
 
+def test_a_descriptor_that_appends_takes_rows_but_no_tiles(apply, tmp_path):
+    with open(tmp_path / "a.npy", "ab") as file:
+        apply(doubled, ITEMS, f"/proc/self/fd/{file.fileno()}", 5)
+        kit.assert_same(np.load(file.name), ITEMS * 2)
+        with pytest.raises(OSError, match="Cut only the rows"):
+            apply(doubled, ITEMS, f"/proc/self/fd/{file.fileno()}", (5, 5))
+
+
 def test_progress_is_shown_only_on_request(apply, capsys):
     pytest.importorskip("tqdm")
     out, counts = np.zeros_like(ITEMS), []

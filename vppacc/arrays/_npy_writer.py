@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
 import math
 import mmap
 import os
@@ -26,8 +28,9 @@ class NpyWriter:
         header = _header(shape, dtype)
         self._offset = len(header)
         self._size = len(header) + math.prod(shape) * dtype.itemsize
+        self._is_new_file = _is_new_file(file)
         with self._naming_the_file():
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            if self._is_new_file:
                 # Writing is quicker so, and a full disk shows now. Under a memory map, it would
                 # kill the process.
                 os.posix_fallocate(file.fileno(), 0, self._size)
@@ -48,6 +51,8 @@ class NpyWriter:
 
     def _write_tile(self, slices: tuple[slice, ...], items: NDArray[Any]) -> None:
         """Through a memory map, since a tile may be thousands of short stretches of the file."""
+        if not self._is_new_file:
+            raise OSError(errno.ESPIPE, "Tiles cannot be written in order. Cut only the rows")
         corner = zip(slices, self._strides, strict=False)
         offset = self._offset + sum(axis.start * stride for axis, stride in corner)
         with mmap.mmap(self._file.fileno(), self._size) as mapped:
@@ -60,6 +65,13 @@ class NpyWriter:
         except OSError as error:
             error.filename = self._file.name
             raise
+
+
+def _is_new_file(file: BinaryIO) -> bool:
+    """A pipe, a device or a redirected standard output can only be appended to."""
+    status, flags = os.fstat(file.fileno()), fcntl.fcntl(file, fcntl.F_GETFL)
+    is_empty = stat.S_ISREG(status.st_mode) and not status.st_size
+    return is_empty and flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR
 
 
 def _header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
