@@ -116,6 +116,9 @@ def test_a_function_leaves_no_thread(function, source, monkeypatch):
     for nth in interrupt_everywhere(
         lambda: function(source, "out/a", device="cpu", overwrite=True), {"a": OLD}, most=100
     ):
+        # An accelerator whose constructor is interrupted is dropped, and its thread ends by itself.
+        for thread in faults.our_threads() - before:
+            thread.join(30)
         assert faults.our_threads() <= before, nth
 
 
