@@ -99,6 +99,11 @@ class Output:
             self._file = file
         return file
 
+    @property
+    def is_draft(self) -> bool:
+        """Whether the open output is a new, regular file, which nobody sees until `publish`."""
+        return self._draft is not None
+
     def publish(self) -> None:
         _check_not_refusing()
         if self._file and self._draft:
@@ -167,6 +172,14 @@ def name_of(file: File) -> str:
     if isinstance(name, PATH_TYPES):
         return os.fsdecode(name)
     return f"descriptor {name}" if isinstance(name, int) else f"a {type(file).__name__}"
+
+
+def spare_descriptors() -> int:
+    """How many more files this process may open. It is 0 if that cannot be found out."""
+    try:
+        return os.sysconf("SC_OPEN_MAX") - len(os.listdir(_OWN_DESCRIPTORS))
+    except OSError:
+        return 0
 
 
 def stores_data(status: os.stat_result) -> bool:

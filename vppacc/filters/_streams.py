@@ -18,11 +18,14 @@ def is_plain(file: BinaryIO) -> bool:
     return isinstance(getattr(file, "raw", file), io.FileIO)
 
 
-def read_into(file: Any, room: memoryview) -> int:
-    """Fill `room`, or as much of it as is left of the stream."""
+def read_into(file: Any, room: memoryview, enough: int | None = None) -> int:
+    """Fill `room`, or as much of it as is left of the stream. Once it has `enough`, it stops."""
+    # A buffered file's `readinto` would wait until the room is full.
+    read = file.readinto1 if type(file) is io.BufferedReader else file.readinto
+    wanted = len(room) if enough is None else enough
     filled = 0
-    with _naming(file):
-        while filled < len(room) and (count := file.readinto(room[filled:])) != 0:
+    with naming(file):
+        while filled < wanted and (count := read(room[filled:])) != 0:
             if count is None:  # a non-blocking pipe that is empty for now
                 _wait_for(file, select.POLLIN)
             else:
@@ -32,7 +35,7 @@ def read_into(file: Any, room: memoryview) -> int:
 
 def append(file: Any, data: bytes | memoryview) -> None:
     """Write all of `data`, after what the runtime has appended."""
-    with _naming(file):
+    with naming(file):
         if is_plain(file):
             file.flush()
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -50,7 +53,8 @@ def append(file: Any, data: bytes | memoryview) -> None:
 
 
 @contextlib.contextmanager
-def _naming(file: BinaryIO) -> Iterator[None]:
+def naming(file: BinaryIO) -> Iterator[None]:
+    """Make an error that names no file name this one."""
     try:
         yield
     except OSError as error:

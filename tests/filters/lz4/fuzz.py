@@ -42,7 +42,7 @@ def decompress(frame, skew=0):
     content = b""
     try:
         for blocks in lz4.FrameReader(io.BytesIO(frame), batch_size=1):
-            source = skewed(b"".join(blocks._layout.source), skew)
+            source = skewed(b"".join(blocks._layout.pieces), skew)
             target = skewed(bytes(blocks.capacity), skew)
             size = lz4.decompress_blocks(EMU, source, blocks, target)
             blocks.verify(size, target)
@@ -50,33 +50,6 @@ def decompress(frame, skew=0):
     except lz4.FrameError:
         return None
     return content
-
-
-def plainly_decode(block):
-    """The block format in a few lines: the content, or `None` if it is not valid."""
-    stream, content = io.BytesIO(block), bytearray()
-
-    def length(code):
-        more = 255 if code == 15 else 0
-        while more == 255:
-            more = stream.read(1)[0]
-            code += more
-        return code
-
-    try:
-        while True:
-            token = stream.read(1)[0]
-            count = length(token >> 4)
-            content += (literals := stream.read(count))
-            if stream.tell() == len(block):
-                return bytes(content) if len(literals) == count and len(content) <= 65536 else None
-            offset = int.from_bytes(stream.read(2), "little")
-            if not 0 < offset <= len(content):
-                return None
-            for _ in range(length(token & 15) + 4):
-                content.append(content[-offset])
-    except IndexError:
-        return None
 
 
 def harmed(data, rng):
@@ -107,7 +80,7 @@ def damage(data, seed):
         assert decompress(harmed(frame, rng), skew) in (None, data)
     for _ in range(12):  # with no checksum in the way, the damage reaches the decoder
         block = harmed(frame[11:-8], rng)
-        assert decompress(samples.frame_of(block)) == plainly_decode(block)
+        assert decompress(samples.frame_of(block)) == samples.liblz4_decode(block, 65536)
 
 
 round_trip()

@@ -61,6 +61,19 @@ def frame_of(*blocks, **options):
     return header(**options) + b"".join(word(len(block)) + block for block in blocks) + word(0)
 
 
+def _length_bytes(length):
+    return b"\xff" * ((length - 15) // 255) + bytes([(length - 15) % 255]) if length >= 15 else b""
+
+
+def sequence(literals, offset=None, match_length=4):
+    """A part of a block. The last one has no offset."""
+    token = bytes([min(len(literals), 15) << 4 | min(match_length - 4, 15)])
+    start = token + _length_bytes(len(literals)) + literals
+    if offset is None:
+        return start
+    return start + offset.to_bytes(2, "little") + _length_bytes(match_length - 4)
+
+
 def skippable(payload, number=0):
     return word(0x184D2A50 + number) + word(len(payload)) + payload
 
@@ -75,6 +88,15 @@ def tool(*arguments, data):
 
 def python_lz4(data, **options):
     return pytest.importorskip("lz4.frame").compress(data, **options)
+
+
+def liblz4_decode(block, room):
+    """A bare block's content, or `None` if it is refused."""
+    codec = pytest.importorskip("lz4.block")
+    try:
+        return codec.decompress(block, uncompressed_size=room)
+    except codec.LZ4BlockError:
+        return None
 
 
 def pyarrow_compress(data):

@@ -90,5 +90,6 @@ def test_declared_sizes_do_not_decide_what_is_allocated():
 
 
 def test_the_kernels_stay_in_bounds_under_address_sanitizer():
+    pytest.importorskip("lz4")
     done = run_sanitized("tests.filters.lz4.fuzz", "address,undefined")
     assert done.stdout == "both properties hold\n"

@@ -8,12 +8,20 @@ from typing import Any, BinaryIO
 import vppacc as vpp
 from vppacc.filters._output import File
 from vppacc.filters._streams import read_into
-from vppacc.filters.lz4._blocks import Blocks
+from vppacc.filters.lz4._blocks import Blocks, Findings
 from vppacc.filters.lz4._codec import compress_blocks, compress_bound, decompress_blocks
 from vppacc.filters.lz4._conversion import Conversion, Outcome
 from vppacc.filters.lz4._converter import Batch, Converter, Pools
-from vppacc.filters.lz4._format import FRAME_OVERHEAD, SMALLEST_BLOCK_SIZE, FrameWriter
+from vppacc.filters.lz4._format import (
+    FRAME_OVERHEAD,
+    LARGEST_BLOCK_SIZE,
+    SMALLEST_BLOCK_SIZE,
+    FrameError,
+    FrameWriter,
+)
+from vppacc.filters.lz4._holes import find_holes
 from vppacc.filters.lz4._io import SMALL_FILE, extent, read_up_to
+from vppacc.filters.lz4._levels import LAST_FAST_LEVEL, check_level
 from vppacc.filters.lz4._reader import FrameReader
 
 # The smallest that comes within 1% of the size that the lz4 tool's 4 MiB blocks give.
@@ -26,22 +34,41 @@ class Compressor(Converter):
     Args:
         device: As for `VPP_ACC`.
         batch_size: The uncompressed bytes in an iteration. The default suits the device.
+        level: From 1 to 12. Those above 2 are slower, give smaller output, and need `cpu`, which
+            is then the default device.
         **options: `ncu`, `depth` and `memory_limit`, as for `VPP_ACC`.
+
+    Raises:
+        ValueError: There is no such level, or the device cannot compress at it.
 
     Example:
         >>> with Compressor() as acc:
         ...     outcome = acc.convert("data", "data.lz4")
     """
 
+    def __init__(
+        self, device: Any = None, *, batch_size: int | None = None, level: int = 1, **options: Any
+    ) -> None:
+        check_level(level, [])
+        if level > LAST_FAST_LEVEL and device in (None, "auto"):
+            device = "cpu"
+        super().__init__(device, batch_size=batch_size, **options)
+        check_level(level, self.devices)
+        self._level = level
+        if level > LAST_FAST_LEVEL and batch_size is None:
+            self._batch_size = self.block_size  # a block is long work, so the cores share them out
+
     @property
     def block_size(self) -> int:
         """What a `FrameWriter` needs for the blocks of this accelerator's `kernel`."""
+        if self._level > LAST_FAST_LEVEL:
+            return LARGEST_BLOCK_SIZE
         on_cpu = any(device.kind == "cpu" for device in self.devices)
         return _CPU_BLOCK_SIZE if on_cpu else SMALLEST_BLOCK_SIZE
 
     def kernel(self, source: Any, target: Any) -> int:
-        """One batch: `compress_blocks`, with this accelerator's `block_size`."""
-        return compress_blocks(self, source, target, self.block_size)
+        """One batch: `compress_blocks`, with this accelerator's `block_size` and level."""
+        return compress_blocks(self, source, target, self.block_size, level=self._level)
 
     def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
         conversion.endings.enter_context(FrameWriter(conversion.output, self.block_size))
@@ -84,19 +111,28 @@ class Decompressor(Converter):
 
     def kernel(self, source: Any, blocks: Blocks, target: Any) -> int:
         """One batch: `decompress_blocks`."""
-        return decompress_blocks(self, source, blocks, target)
+        findings = blocks._findings
+        try:
+            size = decompress_blocks(self, source, blocks, target)
+        except FrameError as error:
+            if findings is None:
+                raise
+            findings.damage = error.with_traceback(None)  # whose frames hold pooled buffers
+            return sum(blocks._sizes or ())
+        if findings and findings.seeks_holes:
+            findings.holes = find_holes(self, target[:size])
+        return size
 
     def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
-        reader = FrameReader(conversion.input, self._batch_size)
+        reader = FrameReader(conversion.input, self._batch_size, span_frames=True)
+        # A subclass's kernel may fill the zeros with something else after they have been found.
+        seeks_holes = conversion.is_draft and type(self).kernel is Decompressor.kernel
         done = reader.position
-        blocks: Blocks | None = next(reader)
-        while blocks:
-            bytes_read = reader.position - done
-            done += bytes_read
-            following = next(reader, None)
+        for blocks in reader:
+            blocks._findings = Findings(seeks_holes)
             source = blocks.load(self, pools.host if blocks.on_host else pools.file)
-            yield Batch(source, blocks.capacity, bytes_read, not following, blocks)
-            blocks = following
+            yield Batch(source, blocks.capacity, reader.position - done, reader._is_at_end, blocks)
+            done = reader.position
 
 
 def compress_file(
@@ -106,6 +142,7 @@ def compress_file(
     device: Any = None,
     mode: vpp.FileMode = vpp.h2c,
     overwrite: bool = False,
+    level: int = 1,
 ) -> Outcome:
     """Compress `source` into one standard LZ4 frame.
 
@@ -116,6 +153,7 @@ def compress_file(
         source: A path or a binary file.
         target: A path, which appears only when it is complete, or a binary file.
         device: As for `VPP_ACC`.
+        level: As for `Compressor`.
 
     Returns:
         The bytes read and written.
@@ -123,7 +161,7 @@ def compress_file(
     Example:
         >>> outcome = compress_file("data", "data.lz4")
     """
-    with Compressor(device) as acc:
+    with Compressor(device, level=level) as acc:
         return acc.convert(source, target, mode=mode, overwrite=overwrite)
 
 

@@ -1,31 +1,57 @@
-"""A batch of a frame's blocks, as the reader hands it to the codec."""
+"""A batch of blocks, as the reader hands it to the codec."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 import vppacc as vpp
+from vppacc.filters.lz4 import _diagnosis
 from vppacc.filters.lz4._format import STORED, WORD, FrameError, damaged
-from vppacc.filters.lz4._table import UNCOMPRESSED
-
-BAD_DATA = "a block does not decode"
-BAD_CHECKSUM = "a block's checksum does not match"
+from vppacc.filters.lz4._table import BAD_CHECKSUM, UNCOMPRESSED
 
 
 class Content:
     """What a frame has decoded to so far, to compare with what the frame declares."""
 
-    def __init__(self, declared_size: int | None = None, has_checksum: bool = False) -> None:
-        from xxhash import xxh32
+    def __init__(self, declared_size: int | None, has_checksum: bool) -> None:
+        import xxhash
 
         self.declared_size = declared_size
+        self.has_checksum = has_checksum
         self.declared_checksum = 0  # known once the reader is at the frame's end
         self.size = 0
-        self.hash = xxh32() if has_checksum else None
+        self.hash = xxhash.xxh32() if has_checksum else None
+
+    def add(self, size: int, data: memoryview | None) -> None:
+        self.size += size
+        if data is None:
+            self.hash = None
+        elif self.hash:
+            self.hash.update(data)
+
+    def mismatch(self) -> str | None:
+        """At the frame's end: how the content differs from what is declared, if it does."""
+        if self.declared_size not in (None, self.size):
+            return f"the frame holds {self.size} bytes, but declares {self.declared_size}"
+        if self.hash and self.hash.intdigest() != self.declared_checksum:
+            return "the checksum of the frame that ends here does not match"
+        return None
+
+
+@dataclass(slots=True)
+class Share:
+    """The rows of a batch that belong to one frame."""
+
+    content: Content
+    first: int
+    stop: int | None = None
+    """`None` if the frame goes on after the batch."""
+    frame_end: int = 0
 
 
 @dataclass
@@ -33,36 +59,77 @@ class Layout:
     """Where a batch's blocks are."""
 
     name: str
-    position: int
-    """In the file, of the first block's size word."""
-    source: BinaryIO | list[bytes | memoryview]
-    """The file, or the bytes if they have been read."""
-    has_checksums: bool
-    rows: list[tuple[int, int, int, int]]
+    file: BinaryIO | None = None
+    """The file that they are a range of, or `None` if they have been read into `pieces`."""
+    pieces: list[bytes | bytearray] = field(default_factory=list)
+    rows: list[tuple[int, int, int, int]] = field(default_factory=list)
     """The table for `decompress_bare_blocks`, with the blocks' rooms end to end."""
+    positions: list[int] = field(default_factory=list)
+    """In the file, of each block's size word."""
+    checked: list[int] = field(default_factory=list)
+    """The rows of the blocks that a checksum follows."""
+    firsts: list[int] = field(default_factory=list)
+    """The rows of the blocks that start a frame."""
+    shares: list[Share] = field(default_factory=list)
+    """Of the frames that declare a size or a checksum."""
+    frames: int = 0
     nbytes: int = 0
     capacity: int = 0
 
-    def add(self, size_word: int, nbytes: int, room: int) -> None:
-        size = size_word & ~STORED | (UNCOMPRESSED if size_word & STORED else 0)
-        self.rows.append((self.nbytes + WORD, size, self.capacity, room))
-        self.nbytes += WORD + nbytes
+    def add(
+        self, position: int, size_word: int, room: int, has_checksum: bool, is_first: bool
+    ) -> None:
+        if has_checksum:
+            self.checked.append(len(self.rows))
+        if is_first:
+            self.firsts.append(len(self.rows))
+        self.positions.append(position)
+        start = WORD + (position - self.positions[0] if self.file else self.nbytes)
+        size = size_word & ~STORED
+        flag = UNCOMPRESSED if size_word & STORED else 0
+        self.rows.append((start, size | flag, self.capacity, room))
+        self.nbytes = start + size + WORD * has_checksum
         self.capacity += room
 
-    def error(self, index: int, cause: str) -> FrameError:
-        return damaged(self.name, self.position + self.rows[index][0] - WORD, cause)
+    def begin_content(self, content: Content) -> None:
+        self.shares.append(Share(content, len(self.rows)))
+
+    def end_content(self, frame_end: int) -> None:
+        share = self.shares[-1]
+        share.stop, share.frame_end = len(self.rows), frame_end
+
+    def error(self, index: int, status: int, source: Any) -> FrameError:
+        """For a row with a negative status. `source` is the device array of the blocks."""
+        position = self.positions[index]
+        if status == BAD_CHECKSUM:
+            return _diagnosis.bad_checksum(self.name, position)
+        start, size, _, _ = self.rows[index]
+        block = source[start : start + size].tobytes()
+        return _diagnosis.bad_block(self.name, position, block, 0, index in self.firsts)
+
+
+@dataclass
+class Findings:
+    """What a `Decompressor`'s kernel notes about a batch, for the conversion that sent it."""
+
+    seeks_holes: bool
+    holes: list[range] = field(default_factory=list)
+    """Ranges of the output that hold only zeros, in order."""
+    damage: FrameError | None = None
+    """Kept and not raised, so that the sound blocks before it can still be written."""
 
 
 class Blocks:
-    """Consecutive blocks of one frame, for one call of `decompress_blocks`.
+    """Consecutive blocks, for one call of `decompress_blocks`.
 
-    Only `FrameReader` makes them.
+    Only `FrameReader` makes them. They are of one frame, unless it was told to `span_frames`.
     """
 
-    def __init__(self, layout: Layout, content: Content, frame_end: int | None = None) -> None:
+    def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._content = content
-        self._frame_end = frame_end
+        # What each block has decoded to, up to the first that is damaged.
+        self._sizes: list[int] | None = None
+        self._findings: Findings | None = None
 
     @property
     def nbytes(self) -> int:
@@ -77,12 +144,12 @@ class Blocks:
     @property
     def on_host(self) -> bool:
         """Whether the bytes have been read already, so that `load` cannot use a `p2p` pool."""
-        return isinstance(self._layout.source, list)
+        return self._layout.file is None
 
     @property
     def has_content_checksum(self) -> bool:
-        """Whether the frame has a checksum that only `verify`, given the data, can check."""
-        return self._content.hash is not None
+        """Whether a frame has a checksum that only `verify`, given the data, can check."""
+        return any(share.content.hash for share in self._layout.shares)
 
     def load(self, acc: vpp.VPP_ACC, pool: vpp.BufferPool) -> vpp.Buffer:
         """In a send body: the compressed blocks, as the iteration's buffer.
@@ -91,35 +158,45 @@ class Blocks:
             acc: The accelerator whose send body is running.
             pool: An input pool of bytes with a file mode, which must not be `p2p` if `on_host`.
         """
-        source = self._layout.source
-        if not isinstance(source, list):
-            return acc.file_buf(pool, source, self.nbytes, self._layout.position)
+        layout = self._layout
+        if layout.file is not None:
+            start = layout.positions[0] if layout.rows else 0
+            return acc.file_buf(pool, layout.file, self.nbytes, start)
         buffer = acc.alloc_buf(pool, self.nbytes)
-        if source:
-            np.concatenate([np.frombuffer(part, np.uint8) for part in source], out=buffer.host)
+        if layout.pieces:
+            arrays = [np.frombuffer(piece, np.uint8) for piece in layout.pieces]
+            np.concatenate(arrays, out=buffer.host)
         return buffer
 
     def verify(self, size: int, data: NDArray[Any] | None = None) -> None:
-        """Check the frame's content size and checksum. Call it for every batch, in order.
+        """Check the frames' content sizes and checksums. Call it for every batch, in order.
 
         Args:
             size: What `decompress_blocks` returned, in bytes.
             data: Its output, as bytes on the host. Without it the content checksum goes unchecked.
 
         Raises:
-            FrameError: The frame ends here, and its content is not what it declares.
+            FrameError: A frame ends here, and its content is not what it declares.
         """
-        content = self._content
-        content.size += size
-        if data is None:
-            content.hash = None
-        elif content.hash:
-            content.hash.update(data[:size].data)
-        if self._frame_end is None:
-            return
-        if content.declared_size not in (None, content.size):
-            cause = f"the frame holds {content.size} bytes, but declares {content.declared_size}"
-            raise damaged(self._layout.name, self._frame_end, cause)
-        if content.hash and content.hash.intdigest() != content.declared_checksum:
-            cause = "the checksum of the frame that ends here does not match"
-            raise damaged(self._layout.name, self._frame_end, cause)
+        _, error = self._verify(size, data)
+        if error:
+            raise error
+
+    def _verify(self, size: int, data: NDArray[Any] | None) -> tuple[int, FrameError | None]:
+        """How many bytes come before the place of the first mismatch, if any, and its error."""
+        layout = self._layout
+        if not layout.shares:
+            return size, None
+        if self._sizes is None:  # nothing has decoded this object, but one frame needs only `size`
+            starts = [0] * len(layout.rows) + [size]
+        else:
+            starts = list(itertools.accumulate(self._sizes, initial=0))
+        memory = None if data is None else data.data
+        for share in layout.shares:
+            if share.first >= len(starts) or (share.stop or 0) >= len(starts):
+                break  # a block of this frame, or before it, is damaged
+            start, stop = starts[share.first], size if share.stop is None else starts[share.stop]
+            share.content.add(stop - start, None if memory is None else memory[start:stop])
+            if share.stop is not None and (cause := share.content.mismatch()):
+                return stop, damaged(layout.name, share.frame_end, cause)
+        return size, None

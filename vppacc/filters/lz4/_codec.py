@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 import vppacc as vpp
-from vppacc.filters.lz4 import _host, _table, _warps
-from vppacc.filters.lz4._blocks import BAD_CHECKSUM, BAD_DATA, Blocks
+from vppacc.filters.lz4 import _host, _warps
+from vppacc.filters.lz4._blocks import Blocks
 from vppacc.filters.lz4._format import SMALLEST_BLOCK_SIZE, WORD, block_size_code
+from vppacc.filters.lz4._levels import check_level
 
 
 def compress_bound(nbytes: int) -> int:
@@ -18,7 +20,12 @@ def compress_bound(nbytes: int) -> int:
 
 
 def compress_blocks(
-    acc: vpp.VPP_ACC, source: Any, target: Any, block_size: int = SMALLEST_BLOCK_SIZE
+    acc: vpp.VPP_ACC,
+    source: Any,
+    target: Any,
+    block_size: int = SMALLEST_BLOCK_SIZE,
+    *,
+    level: int = 1,
 ) -> int:
     """Inside `acc.kernel`: compress `source` into the front of `target`.
 
@@ -31,13 +38,14 @@ def compress_blocks(
         target: Another, of at least `compress_bound(source.nbytes)` bytes.
         block_size: The most input bytes in a block: 64 KiB, 256 KiB, 1 MiB or 4 MiB. The CUDA
             kernel's blocks always hold 64 KiB.
+        level: From 1 to 12. Those above 2 are slower, give smaller output, and need `cpu`.
 
     Returns:
         The output's size in bytes. To know it, the call waits for the job's stream.
 
     Raises:
-        ValueError: An array is strided, `target` is too small or read-only, or LZ4 has no such
-            block size.
+        ValueError: An array is strided, `target` is too small or read-only, LZ4 has no such
+            block size or level, or the device cannot compress at that level.
 
     Example:
         >>> def kernel(self, data):
@@ -45,12 +53,13 @@ def compress_blocks(
         ...     return packed[: compress_blocks(self, data, packed)]
     """
     block_size_code(block_size)
+    check_level(level, [acc.device])
     source = _as_bytes(source, "source")
     target = _as_target(target, compress_bound(len(source)), "compress_bound()")
     if not len(source):
         return 0
     if acc.device.kind == "cpu":
-        return _host.compress(source, target, block_size)
+        return _host.compress(source, target, block_size, level)
     return _warps.compress(acc.xp, source, target)
 
 
@@ -82,21 +91,22 @@ def decompress_blocks(acc: vpp.VPP_ACC, source: Any, blocks: Blocks, target: Any
     layout, on_cpu = blocks._layout, acc.device.kind == "cpu"
     table = acc.xp.asarray(np.array(layout.rows, np.int64))
     statuses = decompress_bare_blocks(acc, source, table, target)
-    if layout.has_checksums:
-        (_host if on_cpu else _warps).verify(source, table, statuses)
-    sizes: list[int] = statuses.tolist()
-    if min(sizes) < 0:
-        index, status = next(pair for pair in enumerate(sizes) if pair[1] < 0)
-        raise layout.error(index, BAD_CHECKSUM if status == _table.BAD_CHECKSUM else BAD_DATA)
+    if layout.checked:
+        checked = acc.xp.asarray(np.array(layout.checked, np.int64))
+        (_host if on_cpu else _warps).verify(source, table, checked, statuses)
+    results: list[int] = statuses.tolist()
+    sizes = blocks._sizes = list(itertools.takewhile(lambda status: status >= 0, results))
 
     # Each block has gone to where it belongs if all those before it have filled their rooms.
-    total, last_place = sum(sizes), layout.rows[-1][2]
-    if total - sizes[-1] < last_place:
-        pieces = [(row[2], size) for row, size in zip(layout.rows, sizes, strict=True)]
+    total, sound = sum(sizes), len(sizes)
+    if sizes and total - sizes[-1] < layout.rows[sound - 1][2]:
+        pieces = [(row[2], size) for row, size in zip(layout.rows, sizes, strict=False)]
         if on_cpu:
             _host.close_gaps(target, pieces)
         else:
             _warps.close_gaps(acc.xp, target, pieces)
+    if sound < len(results):
+        raise layout.error(sound, results[sound], source)
     return total
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import stat
@@ -11,8 +12,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from vppacc.filters._output import PATH_TYPES, File, Output, identity_of, probe
+from vppacc.filters._output import (
+    PATH_TYPES,
+    File,
+    Output,
+    identity_of,
+    name_of,
+    probe,
+    spare_descriptors,
+)
+from vppacc.filters._streams import naming
 from vppacc.filters.lz4._format import FrameError
+
+# Four are opened here. The runtime duplicates two, and opens them again for direct I/O.
+_DESCRIPTORS_OF_A_FILE = 8
+_DESCRIPTORS_LEFT_FREE = 8  # for a compiler, an import or the caller
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,11 @@ class Conversion:
         self.target = target
         self.bytes_read = 0
         self.bytes_written = 0
+        self.is_damaged = False
+        """Whether a batch has been found damaged, so that no later one may be written."""
+        self.bytes_queued = 0
+        """How much of the content has been handed to the writer, or left as holes."""
+        self.ends_in_hole = False
         # What completes the content, such as a frame's end mark. A failed file goes without it.
         self.endings = contextlib.ExitStack()
         self._opened_input: BinaryIO | None = None
@@ -61,8 +80,15 @@ class Conversion:
             self.input = self.source
         self.output = self._output.open(inputs, like)
 
+    @property
+    def is_draft(self) -> bool:
+        return self._output.is_draft
+
     def finish(self) -> None:
         self.endings.close()
+        if self.ends_in_hole:
+            with naming(self.output):
+                self.output.truncate(self.bytes_queued)
         self._output.publish()
         self.close()
 
@@ -73,6 +99,8 @@ class Conversion:
         self._output.close()
 
     def outcome(self, error: OSError | FrameError | None = None) -> Outcome:
+        if isinstance(error, OSError) and error.errno and error.filename is None:
+            error.filename = name_of(self.source)
         return Outcome(self.source, self.target, self.bytes_read, self.bytes_written, error)
 
 
@@ -83,6 +111,14 @@ class Queue:
         self._overwrite = overwrite
         # So that a target is checked against every source in one look-up.
         self._sources = {identity_of(source): source for source, _ in self.waiting}
+
+    @functools.cached_property
+    def _most_open(self) -> int:
+        """It is first asked for while one file is open, which is counted on top."""
+        return 1 + max(0, spare_descriptors() - _DESCRIPTORS_LEFT_FREE) // _DESCRIPTORS_OF_A_FILE
+
+    def has_descriptors_for_next(self) -> bool:
+        return len(self.started) < self._most_open
 
     def start_next(self) -> Conversion:
         conversion = Conversion(*self.waiting.popleft(), self._overwrite)

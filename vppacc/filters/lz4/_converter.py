@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import vppacc as vpp
@@ -43,6 +44,27 @@ class Batch:
     bytes_read: int
     last: bool
     blocks: Blocks | None = None
+
+
+@dataclass
+class _Result:
+    """What a batch has come to."""
+
+    conversion: Conversion
+    batch: Batch
+    size: int = 0
+    """The bytes to write: the kernel's output, up to any damage."""
+    damage: FrameError | None = None
+
+    def check(self, data: Any) -> list[range]:
+        """Look for damage before anything is written. Returns the output's holes."""
+        blocks = self.batch.blocks
+        if not (blocks and blocks._findings):
+            return []
+        self.size, mismatch = blocks._verify(self.size, data)
+        self.damage = mismatch or blocks._findings.damage
+        self.conversion.is_damaged = self.damage is not None
+        return [] if self.damage else blocks._findings.holes
 
 
 def _default_batch_size(device: vpp.Device) -> int:
@@ -92,7 +114,8 @@ class Converter(vpp.VPP_ACC, ABC):
         Raises:
             FileExistsError: `target` exists, and `overwrite` is false.
             OSError: A file cannot be read or written, or `target` is `source`.
-            FrameError: The source to decompress is not LZ4, or is cut or damaged.
+            FrameError: The source to decompress is not LZ4, or is cut or damaged. An open `target`
+                has then been given every sound block before the damage.
             concurrent.futures.CancelledError: `cancel` was called.
         """
         pair = source, target
@@ -152,7 +175,9 @@ class _Run:
         self._queue = queue
         self._progress = progress
         self._may_be_running = False
+        self._has_sent_all = False
         self._oldest_is_complete = False
+        self._damage: FrameError | None = None
         self._inputs = Pools(acc.create_bufpool(vpp.input, mode), acc.create_bufpool(vpp.input))
         self._file_output = acc.create_bufpool(vpp.output, mode)
         self._host_output = acc.create_bufpool(vpp.output, vpp.h2c)
@@ -190,13 +215,15 @@ class _Run:
             self._may_be_running = False
             raise
         while acc.receive_one_in_order(self._receive):
-            # A file gets its name only after the receive body has returned. Until then, an
-            # interrupt would make the runtime cut the last batch off the file again.
+            # These wait until the receive body has returned. An error or an interrupt inside it
+            # would make the runtime cut the batch off the file again.
+            if self._damage:
+                raise self._damage
             if self._oldest_is_complete:
                 yield self._queue.finish_oldest()
         acc.join()
         self._may_be_running = False
-        if self._queue.started:
+        if self._queue.started or not self._has_sent_all:
             raise CancelledError("The accelerator was cancelled before the file was complete.")
 
     def _send_all(self, conversion: Conversion) -> Iterator[bool]:
@@ -205,7 +232,13 @@ class _Run:
                 self._send(conversion, batch)
                 yield True
             if not self._queue.next_may_overlap(conversion):
+                self._has_sent_all = True
                 return
+            while not self._queue.has_descriptors_for_next():
+                # Empty iterations fill the pipeline, so the runtime makes this thread wait for the
+                # oldest file, and can cancel that wait.
+                self._acc.set_handle(None)
+                yield True
             conversion = self._queue.start_next()
 
     def _send(self, conversion: Conversion, batch: Batch) -> None:
@@ -214,27 +247,51 @@ class _Run:
         to_host = not runtime_writes or bool(batch.blocks and batch.blocks.has_content_checksum)
         pool = self._host_output if to_host else self._file_output
         target = acc.alloc_buf(pool, batch.room)
+        result = _Result(conversion, batch)
 
         def sync() -> None:
+            if conversion.is_damaged:
+                return
+            result.size = job.result()
             if to_host:
-                acc.sync_output(target, job.result())
+                acc.sync_output(target, result.size).result()
+            holes = result.check(target.host if to_host else None)
             if runtime_writes:
-                acc.sync_output_to_file(target, conversion.output, job.result(), append=True)
+                self._write(conversion, target, result.size, holes)
 
         acc.custom_sync_outputs(sync)
         job = acc.compute(batch.source, *([batch.blocks] if batch.blocks else []), target)
-        acc.set_handle((conversion, batch, job, to_host))
+        acc.set_handle(result)
+
+    def _write(
+        self, conversion: Conversion, target: vpp.Buffer, size: int, holes: list[range]
+    ) -> None:
+        """Appends are quicker than writes at an offset, so only what follows a hole gets one."""
+        write = partial(self._acc.sync_output_to_file, target, conversion.output)
+        start = 0
+        for hole in *holes, range(size, size):
+            if count := hole.start - start:
+                if conversion.ends_in_hole:
+                    write(count, conversion.bytes_queued + start, start)
+                else:
+                    write(count, buf_offset=start, append=True)
+            if count or hole:
+                conversion.ends_in_hole = bool(hole)
+            start = hole.stop
+        conversion.bytes_queued += size
 
     def _receive(self) -> None:
-        conversion, batch, job, on_host = self._acc.get_handle()
-        size = job.result()
-        data = self._acc.get_buf(self._host_output)[:size] if on_host else None
-        if batch.blocks:
-            batch.blocks.verify(size, data)
-        if data is not None and not is_plain(conversion.output):
-            append(conversion.output, data.data)
-        conversion.bytes_read += batch.bytes_read
-        conversion.bytes_written += size
-        if self._progress:
-            self._progress(batch.bytes_read)
-        self._oldest_is_complete = batch.last
+        result: _Result | None = self._acc.get_handle()
+        self._oldest_is_complete = False
+        if result is None:
+            return
+        conversion, batch = result.conversion, result.batch
+        if not is_plain(conversion.output):
+            append(conversion.output, self._acc.get_buf(self._host_output)[: result.size].data)
+        conversion.bytes_written += result.size
+        self._damage = result.damage
+        if not result.damage:
+            conversion.bytes_read += batch.bytes_read
+            if self._progress:
+                self._progress(batch.bytes_read)
+            self._oldest_is_complete = batch.last

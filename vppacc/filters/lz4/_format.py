@@ -24,7 +24,10 @@ FIXED_FLAGS = 0xC2  # the version, and a reserved bit
 BLOCK_SIZES = {0x40: 64 << 10, 0x50: 256 << 10, 0x60: 1 << 20, 0x70: 4 << 20}
 """By the descriptor's second byte."""
 SMALLEST_BLOCK_SIZE = 64 << 10
+LARGEST_BLOCK_SIZE = 4 << 20
 LEGACY_BLOCK_SIZE = 8 << 20
+HISTORY = 64 << 10
+"""How far back a match may reach."""
 
 WORD = 4
 """Bytes in a magic number, a block's size or a checksum."""
@@ -46,13 +49,13 @@ def word(value: int) -> bytes:
     return value.to_bytes(WORD, "little")
 
 
-def checksum(data: bytes | memoryview) -> int:
-    from xxhash import xxh32_intdigest
+def checksum(data: bytes | bytearray | memoryview) -> int:
+    import xxhash
 
-    return xxh32_intdigest(data)
+    return xxhash.xxh32_intdigest(data)
 
 
-def descriptor_checksum(descriptor: bytes) -> int:
+def descriptor_checksum(descriptor: bytes | bytearray) -> int:
     return checksum(descriptor) >> 8 & 0xFF
 
 

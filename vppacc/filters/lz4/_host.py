@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 import vppacc as vpp
 from vppacc.filters.lz4._format import STORED, WORD, checksum, word
 from vppacc.filters.lz4._kernels import kernel_in
+from vppacc.filters.lz4._levels import LAST_FAST_LEVEL
 from vppacc.filters.lz4._table import BAD_BLOCK, BAD_CHECKSUM, BAD_ROW, LARGEST_BLOCK, UNCOMPRESSED
 
 # A loop in Python needs no compiler, and its cost does not show if the blocks are few or large.
@@ -27,11 +29,20 @@ def _liblz4() -> ctypes.CDLL:
     for function in library.LZ4_compress_default, library.LZ4_decompress_safe:
         # Source, target, the source's size and the target's room.
         function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int
+    library.LZ4_compress_HC.argtypes = *function.argtypes, ctypes.c_int  # and the level
     return library
 
 
-def compress(source: NDArray[np.uint8], target: NDArray[np.uint8], block_size: int) -> int:
-    encode = _liblz4().LZ4_compress_default
+def _encoder(level: int) -> Callable[[int, int, int, int], int]:
+    if level <= LAST_FAST_LEVEL:
+        return _liblz4().LZ4_compress_default
+    return lambda *arguments: _liblz4().LZ4_compress_HC(*arguments, level)
+
+
+def compress(
+    source: NDArray[np.uint8], target: NDArray[np.uint8], block_size: int, level: int
+) -> int:
+    encode = _encoder(level)
     source_at, target_at, output = source.ctypes.data, target.ctypes.data, target.data
     end = 0
     for start in range(0, len(source), block_size):
@@ -88,10 +99,14 @@ def decompress(
 
 
 def verify(
-    source: NDArray[np.uint8], table: NDArray[np.int64], statuses: NDArray[np.int64]
+    source: NDArray[np.uint8],
+    table: NDArray[np.int64],
+    checked: NDArray[np.int64],
+    statuses: NDArray[np.int64],
 ) -> None:
-    blocks = source.data
-    for index, (start, flagged_size, _, _) in enumerate(table.tolist()):
+    blocks, rows = source.data, table.tolist()
+    for index in checked.tolist():
+        start, flagged_size, _, _ = rows[index]
         stop = start + (flagged_size & ~UNCOMPRESSED)
         if word(checksum(blocks[start:stop])) != blocks[stop : stop + WORD]:
             statuses[index] = BAD_CHECKSUM
@@ -104,7 +119,13 @@ def close_gaps(target: NDArray[np.uint8], pieces: list[tuple[int, int]]) -> None
         end += size
 
 
-def decode_linked(block: memoryview, room: int, history: bytes) -> bytes | None:
+def find_zeros(data: NDArray[np.uint8], segment: int) -> list[bool]:
+    zeros, memory = bytes(segment), data.data
+    # Unlike a comparison in NumPy, `startswith` stops at the first byte that differs.
+    return [zeros.startswith(memory[at : at + segment]) for at in range(0, len(data), segment)]
+
+
+def decode_linked(block: bytes | bytearray, room: int, history: bytes) -> bytes | None:
     """What a block holds, or `None` if it is not valid or holds more than `room` bytes."""
     import lz4.block
 

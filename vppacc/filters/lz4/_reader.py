@@ -2,113 +2,63 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from vppacc.filters._output import name_of
-from vppacc.filters.lz4 import _format, _host
-from vppacc.filters.lz4._blocks import BAD_CHECKSUM, BAD_DATA, Blocks, Content, Layout
-from vppacc.filters.lz4._format import STORED, WORD, FrameError, damaged, word
-from vppacc.filters.lz4._io import extent, read_up_to
+from vppacc.filters.lz4 import _diagnosis, _format, _host
+from vppacc.filters.lz4._blocks import Blocks, Content, Layout
+from vppacc.filters.lz4._format import HISTORY, STORED, WORD, FrameError, damaged, word
+from vppacc.filters.lz4._input import Bytes, Input
 
-_MOST_BLOCKS = 1 << 14  # in a batch, however small they are
+_MOST_BLOCKS = 1 << 14  # in a batch, however small they are; and as many frames
 _MOST_EXPANSION = 255  # no byte of a block stands for more bytes than this
-_HISTORY = 64 << 10  # how far back a linked block may reach
-_READ_AHEAD = 8 << 20
 
 
-class _Input:
-    """A file or a stream, read once from front to back."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.file = file
-        self.name = name_of(file)
-        self.extent = extent(file)
-        self.position = self.extent.start if self.extent else 0
-        self._read_ahead_to = 0
-
-    def read(self, count: int) -> memoryview:
-        data = self._read_up_to(count)
-        if len(data) < count:
-            raise self._cut(self.position)
-        return data
-
-    def number(self, count: int = WORD) -> int:
-        return int.from_bytes(self.read(count), "little")
-
-    def word_or_end(self) -> int | None:
-        first = self._read_up_to(WORD)
-        if not first:
-            return None
-        if len(first) < WORD:
-            raise self._cut(self.position)
-        return int.from_bytes(first, "little")
-
-    def skip(self, count: int) -> None:
-        if not self.extent:
-            for done in range(0, count, _READ_AHEAD):
-                self.read(min(_READ_AHEAD, count - done))
-            return
-        self.position += count
-        if self.position > self.extent.stop:
-            raise self._cut(self.extent.stop)
-        if self.position > self._read_ahead_to - _READ_AHEAD:
-            # Hops from size word to size word do not look sequential to the operating system.
-            os.posix_fadvise(
-                self.file.fileno(), self.position, 2 * _READ_AHEAD, os.POSIX_FADV_WILLNEED
-            )
-            self._read_ahead_to = self.position + 2 * _READ_AHEAD
-
-    def _read_up_to(self, count: int) -> memoryview:
-        if self.extent:
-            data = memoryview(os.pread(self.file.fileno(), count, self.position))
-        else:
-            data = read_up_to(self.file, count)
-        self.position += len(data)
-        return data
-
-    def _cut(self, end: int) -> FrameError:
-        return FrameError(
-            f"{self.name}: cut short at byte {end}, inside a frame; get the whole file"
-        )
-
-
-@dataclass
+@dataclass(slots=True)
 class _Frame:
     block_size: int
-    content: Content
+    content: Content | None = None
+    """`None` if the frame declares nothing about it."""
     has_checksums: bool = False
     linked: bool = False
     legacy: bool = False
     history: bytes = b""
+    has_had_a_block: bool = False
 
 
 class FrameReader:
     """An iterator of `Blocks` over any LZ4 file or stream, from its position to its end.
 
-    Every frame gives at least one batch, which may be empty. Of a regular file only the blocks'
-    sizes are read here, and `Blocks.load` leaves the rest to the runtime. Linked blocks depend on
-    each other, so they are decoded here, and handed on uncompressed.
+    Of a regular file only the blocks' sizes are read here, and `Blocks.load` leaves the rest to the
+    runtime. Linked blocks depend on each other, so they are decoded here, and handed on
+    uncompressed.
 
     Args:
         file: A binary file, which must stay open until the batches have been used.
         batch_size: The most bytes that a batch decodes to, unless it is a single block.
+        span_frames: Whether frames may share a batch, which is far quicker for small ones.
+            Otherwise every frame gives at least one batch of its own. Any batch may be empty.
 
     Raises:
-        FrameError: While iterating, if the file is not LZ4, or is cut or damaged.
+        FrameError: While iterating, if the file is not LZ4, or is cut or damaged. The blocks
+            before that place come first.
 
     Example:
         >>> pool = acc.create_bufpool(vpp.input, vpp.h2c)
         >>> acc.send_each(FrameReader(file), lambda b: acc.compute(b.load(acc, pool), b))
     """
 
-    def __init__(self, file: BinaryIO, batch_size: int = 32 << 20) -> None:
-        self._input = _Input(file)
+    def __init__(
+        self, file: BinaryIO, batch_size: int = 32 << 20, *, span_frames: bool = False
+    ) -> None:
+        self._input = Input(file, may_read_ahead=span_frames)
         self._batch_size = batch_size
+        self._span_frames = span_frames
+        self._layout = Layout(self._input.name)
         self._next_magic: int | None = None
-        self._batches = self._read_frames()
+        self._is_at_end = False
+        self._batches = self._read_batches()
 
     def __iter__(self) -> FrameReader:
         return self
@@ -121,111 +71,154 @@ class FrameReader:
         """How far the file has been walked, in bytes."""
         return self._input.position
 
+    def _read_batches(self) -> Iterator[Blocks]:
+        try:
+            yield from self._read_frames()
+        except (FrameError, OSError):
+            if self._layout.rows or self._layout.shares:
+                yield self._take_batch()
+            raise
+        self._is_at_end = True
+        if self._span_frames:
+            yield self._take_batch()
+
+    def _take_batch(self) -> Blocks:
+        layout, self._layout = self._layout, Layout(self._input.name)
+        return Blocks(layout)
+
     def _read_frames(self) -> Iterator[Blocks]:
         source = self._input
-        start = source.position
-        magic = source.word_or_end()
-        if magic is None:
-            raise FrameError(f"{source.name}: empty, so not an LZ4 file; check how it was made")
+        magic: int | None = self._first_magic()
         while magic is not None:
             if magic == _format.MAGIC:
                 yield from self._read_blocks(self._read_header())
             elif magic == _format.LEGACY_MAGIC:
-                frame = _Frame(_format.LEGACY_BLOCK_SIZE, Content(), legacy=True)
-                yield from self._read_blocks(frame)
+                yield from self._read_blocks(_Frame(_format.LEGACY_BLOCK_SIZE, legacy=True))
             elif magic in _format.SKIPPABLE_MAGICS:
                 source.skip(source.number())
-                yield Blocks(Layout(source.name, source.position, [], False, []), Content())
-            elif source.position - WORD == start:
-                raise FrameError(
-                    f"{source.name}: not an LZ4 file: no frame starts at byte {start}; "
-                    "check its format"
-                )
             else:
                 raise damaged(source.name, source.position - WORD, "no frame starts here")
-            magic, self._next_magic = self._next_magic or source.word_or_end(), None
+            self._layout.frames += 1
+            is_full = not self._span_frames or self._layout.frames == _MOST_BLOCKS
+            if is_full or (self._layout.rows and source.stalls_within(WORD)):
+                yield self._take_batch()
+            magic, self._next_magic = self._next_magic or self._word_or_end(), None
+
+    def _first_magic(self) -> int:
+        source = self._input
+        start = source.position
+        head = bytes(source.read_up_to(WORD))
+        if not head:
+            raise FrameError(f"{source.name}: empty, so not an LZ4 file; check how it was made")
+        magics = _format.MAGIC, _format.LEGACY_MAGIC, *_format.SKIPPABLE_MAGICS
+        if not any(word(magic).startswith(head) for magic in magics):
+            raise _diagnosis.not_lz4(source.name, start, head + source.at_hand())
+        if len(head) < WORD:
+            raise source.cut()
+        return int.from_bytes(head, "little")
+
+    def _word_or_end(self) -> int | None:
+        data = self._input.read_up_to(WORD)
+        if 0 < len(data) < WORD:
+            raise self._input.cut()
+        return int.from_bytes(data, "little") if data else None
 
     def _read_header(self) -> _Frame:
         source = self._input
         start = source.position
-        flags, size_code = descriptor = bytes(source.read(2))
+        flags, size_code = descriptor = source.read(2)
         if flags & _format.FIXED_FLAGS != _format.VERSION or size_code not in _format.BLOCK_SIZES:
             raise damaged(source.name, start, "the frame's header is not valid")
-        content_size = None
-        if flags & _format.CONTENT_SIZE:
-            descriptor += source.read(8)
-            content_size = int.from_bytes(descriptor[2:], "little")
-        if flags & _format.DICTIONARY:
-            descriptor += source.read(WORD)
-        if source.number(1) != _format.descriptor_checksum(descriptor):
+        has_size, has_dictionary = flags & _format.CONTENT_SIZE, flags & _format.DICTIONARY
+        rest = source.read((8 if has_size else 0) + (WORD if has_dictionary else 0) + 1)
+        if rest[-1] != _format.descriptor_checksum(descriptor + rest[:-1]):
             raise damaged(source.name, start, "the checksum of the frame's header does not match")
-        if flags & _format.DICTIONARY:
-            raise FrameError(
-                f"{source.name}: the frame at byte {start - WORD} needs a dictionary; "
-                "decompress it with `lz4 -d -D DICTIONARY`"
-            )
+        if has_dictionary:
+            raise _diagnosis.needs_dictionary(source.name, start - WORD)
+        content = None
+        if flags & (_format.CONTENT_SIZE | _format.CONTENT_CHECKSUM):
+            size = int.from_bytes(rest[:8], "little") if has_size else None
+            content = Content(size, bool(flags & _format.CONTENT_CHECKSUM))
         return _Frame(
             _format.BLOCK_SIZES[size_code],
-            Content(content_size, bool(flags & _format.CONTENT_CHECKSUM)),
+            content,
             has_checksums=bool(flags & _format.BLOCK_CHECKSUMS),
             linked=not flags & _format.INDEPENDENT,
         )
 
-    def _size_words(self, frame: _Frame) -> Iterator[int]:
+    def _next_size_word(self, frame: _Frame) -> int | None:
+        """`None` at the frame's end."""
         source = self._input
         if frame.legacy:
             # It has no end mark: a word too large for a size is the next frame's magic number.
-            largest = _format.encoded_bound(frame.block_size)
-            while (size_word := source.word_or_end()) is not None and size_word <= largest:
-                yield size_word
+            size_word = self._word_or_end()
+            if size_word is not None and size_word <= _format.encoded_bound(frame.block_size):
+                return size_word
             self._next_magic = size_word
-            return
-        while size_word := source.number():
-            if size_word & ~STORED > frame.block_size:
-                cause = "a block is larger than its frame allows"
-                raise damaged(source.name, source.position - WORD, cause)
-            yield size_word
+            return None
+        size_word = source.number()
+        if size_word & ~STORED > frame.block_size:
+            cause = "a block is larger than its frame allows"
+            raise damaged(source.name, source.position - WORD, cause)
+        return size_word or None
 
     def _read_blocks(self, frame: _Frame) -> Iterator[Blocks]:
         source = self._input
-        has_checksum = frame.content.hash is not None
-        layout = self._new_layout(frame, source.position)
-        for size_word in self._size_words(frame):
+        if frame.linked and self._layout.file and self._layout.rows:
+            yield self._take_batch()  # a range of the file cannot hold blocks that are decoded here
+        self._enter(frame)
+        while (size_word := self._next_size_word(frame)) is not None:
             size = size_word & ~STORED
             room = size if size_word & STORED else min(frame.block_size, _MOST_EXPANSION * size)
-            full = layout.capacity + room > self._batch_size or len(layout.rows) == _MOST_BLOCKS
-            if full and layout.rows:
-                yield Blocks(layout, frame.content)
-                layout = self._new_layout(frame, source.position - WORD)
+            if self._layout.rows and (not self._has_room(room) or source.stalls_within(size)):
+                yield self._take_batch()
+                self._enter(frame)
+            self._add_block(frame, size_word, room)
+        if content := frame.content:
+            if content.has_checksum:
+                content.declared_checksum = source.number()
+            self._layout.end_content(source.position)
 
-            nbytes = size + WORD * frame.has_checksums
-            if not isinstance(layout.source, list):
-                source.skip(nbytes)
-            elif frame.linked:
-                data = self._decode_linked(frame, size_word, room)
-                size_word, nbytes, room = len(data) | STORED, len(data), len(data)
-                layout.source += word(size_word), data
-            else:
-                layout.source += word(size_word), source.read(nbytes)
-            layout.add(size_word, nbytes, room)
-        if has_checksum:
-            frame.content.declared_checksum = source.number()
-        yield Blocks(layout, frame.content, frame_end=source.position)
+    def _enter(self, frame: _Frame) -> None:
+        """Let the batch go on with blocks of this frame."""
+        source, layout = self._input, self._layout
+        if not layout.rows:
+            layout.file = source.file if source.extent and not frame.linked else None
+        if frame.content:
+            layout.begin_content(frame.content)
 
-    def _new_layout(self, frame: _Frame, position: int) -> Layout:
-        source = self._input
-        in_file = source.extent and not frame.linked
-        has_checksums = frame.has_checksums and not frame.linked
-        return Layout(source.name, position, source.file if in_file else [], has_checksums, [])
+    def _has_room(self, room: int) -> bool:
+        layout = self._layout
+        if layout.capacity + room > self._batch_size or len(layout.rows) == _MOST_BLOCKS:
+            return False
+        # A range of the file takes in whatever lies between its blocks, such as skippable frames.
+        return not layout.file or self.position - layout.positions[0] <= 2 * self._batch_size
 
-    def _decode_linked(self, frame: _Frame, size_word: int, room: int) -> bytes | memoryview:
+    def _add_block(self, frame: _Frame, size_word: int, room: int) -> None:
+        source, layout = self._input, self._layout
+        position = source.position - WORD
+        has_checksum = frame.has_checksums and not frame.linked
+        nbytes = (size_word & ~STORED) + WORD * has_checksum
+        if layout.file:
+            source.skip(nbytes)
+        elif frame.linked:
+            data = self._decode_linked(frame, size_word, room)
+            size_word, room = len(data) | STORED, len(data)
+            layout.pieces += word(size_word), data
+        else:
+            layout.pieces += word(size_word), source.read(nbytes)
+        layout.add(position, size_word, room, has_checksum, is_first=not frame.has_had_a_block)
+        frame.has_had_a_block = True
+
+    def _decode_linked(self, frame: _Frame, size_word: int, room: int) -> Bytes:
         source = self._input
         start = source.position - WORD
         block = source.read(size_word & ~STORED)
         if frame.has_checksums and source.number() != _format.checksum(block):
-            raise damaged(source.name, start, BAD_CHECKSUM)
+            raise _diagnosis.bad_checksum(source.name, start)
         data = block if size_word & STORED else _host.decode_linked(block, room, frame.history)
         if data is None:
-            raise damaged(source.name, start, BAD_DATA)
-        frame.history = (frame.history + data[-_HISTORY:])[-_HISTORY:]
+            history, is_first = len(frame.history), not frame.has_had_a_block
+            raise _diagnosis.bad_block(source.name, start, bytes(block), history, is_first)
+        frame.history = (frame.history + data[-HISTORY:])[-HISTORY:]
         return data

@@ -31,8 +31,8 @@ def decompress(xp: ModuleType, source: Any, table: Any, target: Any) -> Any:
     return statuses
 
 
-def verify(source: Any, table: Any, statuses: Any) -> None:
-    kernel_in("verify.cu")(len(table), _WARP, (source, table, statuses))
+def verify(source: Any, table: Any, checked: Any, statuses: Any) -> None:
+    kernel_in("verify.cu")(len(checked), _WARP, (source, table, checked, statuses))
 
 
 def close_gaps(xp: ModuleType, target: Any, pieces: list[tuple[int, int]]) -> None:
@@ -40,6 +40,13 @@ def close_gaps(xp: ModuleType, target: Any, pieces: list[tuple[int, int]]) -> No
     scratch = _whole_words(xp, end)
     scratch[:end] = target[:end]
     _pack(xp, scratch, xp.asarray(np.array(pieces, np.int64)), target)
+
+
+def find_zeros(xp: ModuleType, data: Any, segment: int) -> list[bool]:
+    is_zero = xp.empty(len(data) // segment, np.bool_)
+    kernel_in("find_zeros.cu")(len(is_zero), _WARP, (data, segment, is_zero))
+    found: list[bool] = is_zero.tolist()
+    return found
 
 
 def _whole_words(xp: ModuleType, nbytes: int) -> Any:

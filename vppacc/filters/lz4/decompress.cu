@@ -3,6 +3,9 @@
 // Only the walk from token to token is serial. The warp walks 32 sequences and leaves one with each
 // lane; then the lanes copy at the same time, as far as their matches do not depend on each other.
 // No length or offset is used before it has been checked, so any bytes at all are safe to decode.
+//
+// A block that breaks the format's rules gets the verdict that liblz4 gives it, since that library
+// decodes on the `cpu` device and in the lz4 tool.
 
 constexpr u32 LANE_COPY = 32;  // a longer copy is shared by the warp
 
@@ -55,6 +58,25 @@ struct Cursor {
   }
 };
 
+// The format keeps matches away from a block's end. liblz4 enforces that by the input and the room
+// that are left, and leaves out some checks where a short sequence takes its shortcut.
+__device__ inline bool is_too_near_the_end(const Sequence& own, u32 offset, u32 size, u32 room) {
+  constexpr u32 LONG_MATCH = LONG_LENGTH + MIN_MATCH;
+  const u32 input_left = size - own.literals_at - own.literal_count;
+  const u32 room_left = room - own.match_at;
+  const bool takes_shortcut = own.literal_count < LONG_LENGTH &&
+                              own.literal_count + input_left >= 17 &&
+                              own.literal_count + room_left >= 32;
+  if (!takes_shortcut && (input_left < 8 || room_left < 12)) return true;
+  if (own.match_length >= LONG_MATCH) {
+    const u32 length_bytes = (own.match_length - LONG_MATCH) / 255 + 1;
+    if (input_left < 2 + length_bytes + 4) return true;
+  } else if (takes_shortcut && offset >= 8) {
+    return false;
+  }
+  return room_left - own.match_length < 5;
+}
+
 __device__ inline void copy_literals(u8* out, const u8* in, const Sequence& own) {
   const u32 to = own.match_at - own.literal_count;
   const bool is_long = own.literal_count > LANE_COPY;
@@ -67,13 +89,14 @@ __device__ inline void copy_literals(u8* out, const u8* in, const Sequence& own)
   }
 }
 
-// A match that overlaps its own output repeats the `offset` bytes before it.
+// A match that overlaps its own output repeats the `offset` bytes before it. The format has no
+// offset of 0, and liblz4 writes zeros for it.
 __device__ inline void warp_copy_match(u8* to, u32 offset, u32 length) {
   const u8* from = to - offset;
   if (offset >= length)
     warp_copy(to, from, length);
   else
-    fill<WARP>(to, threadIdx.x, length, [=](u32 i) { return from[i % offset]; });
+    fill<WARP>(to, threadIdx.x, length, [=](u32 i) { return offset ? from[i % offset] : 0; });
 }
 
 // In each round all output before the first waiting match is final. That match goes, and with it
@@ -100,7 +123,7 @@ __device__ inline void copy_matches(u8* out, const Sequence& own, u32 offset) {
 
 // Returns the size of the output, or BAD_BLOCK.
 __device__ inline i64 decode(const u8* in, u32 size, u8* out, u32 room) {
-  if (size == 0) return BAD_BLOCK;
+  if (size == 0 || (room == 0 && in[0] != 0)) return BAD_BLOCK;
   Cursor cursor = {in, size, room, 0, 0};
   while (cursor.read < size) {
     Sequence own = {};
@@ -111,8 +134,9 @@ __device__ inline i64 decode(const u8* in, u32 size, u8* out, u32 room) {
     }
     const u8* offset_at = in + own.literals_at + own.literal_count;
     const u32 offset = own.match_length ? offset_at[0] | offset_at[1] << 8 : 0;
-    const bool outside = own.match_length && (offset == 0 || offset > own.match_at);
-    if (__any_sync(ALL_LANES, outside)) return BAD_BLOCK;
+    const bool is_bad =
+        own.match_length && (offset > own.match_at || is_too_near_the_end(own, offset, size, room));
+    if (__any_sync(ALL_LANES, is_bad)) return BAD_BLOCK;
     copy_literals(out, in, own);
     copy_matches(out, own, offset);
   }

@@ -2,12 +2,14 @@
 
 constexpr i64 BAD_CHECKSUM = -3;  // as in _table.py
 
-// Each thread block, which is one warp, checks the block of one row.
+// Each thread block, which is one warp, checks the block of one of the `checked` rows.
 extern "C" __global__ void __launch_bounds__(WARP)
-lz4_verify(const u8* __restrict__ source, const Row* __restrict__ rows, i64* statuses) {
-  const Row row = rows[blockIdx.x];
+lz4_verify(const u8* __restrict__ source, const Row* __restrict__ rows,
+           const i64* __restrict__ checked, i64* statuses) {
+  const i64 index = checked[blockIdx.x];
+  const Row row = rows[index];
   const u8* end = source + row.start + row.size();
   const u32 declared = end[0] | end[1] << 8 | end[2] << 16 | u32(end[3]) << 24;
   const u32 found = warp_xxhash32(source + row.start, row.size());
-  if (threadIdx.x == 0 && found != declared) statuses[blockIdx.x] = BAD_CHECKSUM;
+  if (threadIdx.x == 0 && found != declared) statuses[index] = BAD_CHECKSUM;
 }

@@ -1,0 +1,107 @@
+"""The bytes of an LZ4 file or stream, as the frame reader takes them: a few at a time."""
+
+from __future__ import annotations
+
+import os
+import select
+import stat
+from typing import BinaryIO, TypeAlias
+
+from vppacc.filters._output import name_of, status_of
+from vppacc.filters._streams import read_into
+from vppacc.filters.lz4._format import WORD, FrameError
+from vppacc.filters.lz4._io import extent
+
+Bytes: TypeAlias = bytes | bytearray
+
+_WINDOW = 16 << 10  # read at once, so that the fields of small frames share a system call
+_LONG_HOP = 2 << 10
+_PREFETCH = 8 << 20
+_PATIENCE_MS = 20
+
+
+class Input:
+    """A file or a stream, read once from front to back.
+
+    Unless it `may_read_ahead`, no more is taken from a stream than has been asked for.
+    """
+
+    def __init__(self, file: BinaryIO, may_read_ahead: bool) -> None:
+        self.file = file
+        self.name = name_of(file)
+        self.extent = extent(file)
+        self.position = self.extent.start if self.extent else 0
+        self._window: Bytes = b""
+        self._window_start = self.position
+        self._window_size = _WINDOW if may_read_ahead or self.extent else 0
+        self._prefetched_to = 0
+        self._arrivals = None
+        if may_read_ahead and (status := status_of(file)) and not stat.S_ISREG(status.st_mode):
+            self._arrivals = select.poll()
+            self._arrivals.register(file, select.POLLIN)
+
+    def read_up_to(self, count: int) -> Bytes:
+        at = self.position - self._window_start
+        data = self._window[at : at + count]
+        if len(data) < count:
+            self._move_window(data, count)
+            data = self._window if len(self._window) <= count else self._window[:count]
+        self.position += len(data)
+        return data
+
+    def read(self, count: int) -> Bytes:
+        data = self.read_up_to(count)
+        if len(data) < count:
+            raise self.cut()
+        return data
+
+    def number(self) -> int:
+        return int.from_bytes(self.read(WORD), "little")
+
+    def skip(self, count: int) -> None:
+        if not self.extent:
+            for done in range(0, count, _PREFETCH):
+                self.read(min(_PREFETCH, count - done))
+            return
+        self.position += count
+        if self.position > self.extent.stop:
+            self.position = self.extent.stop
+            raise self.cut()
+        if self.position > self._prefetched_to - _PREFETCH:
+            # Hops from size word to size word do not look sequential to the operating system.
+            os.posix_fadvise(
+                self.file.fileno(), self.position, 2 * _PREFETCH, os.POSIX_FADV_WILLNEED
+            )
+            self._prefetched_to = self.position + 2 * _PREFETCH
+
+    def at_hand(self) -> Bytes:
+        """The next bytes, as far as they have been read ahead."""
+        return self._window[self.position - self._window_start :]
+
+    def stalls_within(self, count: int) -> bool:
+        """Whether the next `count` bytes depend on a writer that has paused, as a logger does."""
+        if not self._arrivals or self.position + count <= self._window_start + len(self._window):
+            return False
+        return not self._arrivals.poll(_PATIENCE_MS)
+
+    def cut(self) -> FrameError:
+        return FrameError(
+            f"{self.name}: cut short at byte {self.position}, inside a frame; get the whole file"
+        )
+
+    def _move_window(self, kept: Bytes, count: int) -> None:
+        """Make it start at the position, and hold `count` bytes unless the input ends first."""
+        size = max(count, self._window_size)
+        if self.extent:
+            # After a long hop, the next is likely to pass over all that could be read ahead.
+            hop = self.position - self._window_start - len(self._window)
+            window: Bytes = os.pread(
+                self.file.fileno(), count if hop > _LONG_HOP else size, self.position
+            )
+        else:
+            window = bytearray(size)
+            window[: len(kept)] = kept
+            filled = read_into(self.file, memoryview(window)[len(kept) :], count - len(kept))
+            if len(kept) + filled < size:
+                window = window[: len(kept) + filled]
+        self._window, self._window_start = window, self.position
