@@ -6,7 +6,6 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-import numpy as np
 from numpy.typing import NDArray
 
 import vppacc as vpp
@@ -163,9 +162,10 @@ class Blocks:
             start = layout.positions[0] if layout.rows else 0
             return acc.file_buf(pool, layout.file, self.nbytes, start)
         buffer = acc.alloc_buf(pool, self.nbytes)
-        if layout.pieces:
-            arrays = [np.frombuffer(piece, np.uint8) for piece in layout.pieces]
-            np.concatenate(arrays, out=buffer.host)
+        memory, end = buffer.host.data, 0
+        for piece in layout.pieces:
+            start, end = end, end + len(piece)
+            memory[start:end] = piece
         return buffer
 
     def verify(self, size: int, data: NDArray[Any] | None = None) -> None:

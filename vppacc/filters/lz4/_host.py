@@ -113,9 +113,10 @@ def verify(
 
 
 def close_gaps(target: NDArray[np.uint8], pieces: list[tuple[int, int]]) -> None:
-    end = 0
+    # NumPy would hand the GIL to another thread at each piece, which costs more than a small copy.
+    memory, end = target.data, 0
     for start, size in pieces:
-        target[end : end + size] = target[start : start + size]
+        memory[end : end + size] = memory[start : start + size]
         end += size
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 import stat
+import struct
 from typing import BinaryIO, TypeAlias
 
 from vppacc.filters._output import name_of, status_of
@@ -18,6 +19,7 @@ _WINDOW = 16 << 10  # read at once, so that the fields of small frames share a s
 _LONG_HOP = 2 << 10
 _PREFETCH = 8 << 20
 _PATIENCE_MS = 20
+_unpack_word = struct.Struct("<I").unpack_from
 
 
 class Input:
@@ -56,7 +58,12 @@ class Input:
         return data
 
     def number(self) -> int:
-        return int.from_bytes(self.read(WORD), "little")
+        at = self.position - self._window_start
+        if at + WORD > len(self._window):
+            return int.from_bytes(self.read(WORD), "little")
+        self.position += WORD
+        value: int = _unpack_word(self._window, at)[0]
+        return value
 
     def skip(self, count: int) -> None:
         if not self.extent:
