@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
+import logging
 import os
 import stat
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
@@ -31,6 +33,7 @@ _Pair: TypeAlias = tuple[Path, Path]
 _Accelerator: TypeAlias = lz4.Compressor | lz4.Decompressor
 
 _CONNECT_S = 10
+_DISCONNECT_S = 2
 
 
 def run(
@@ -56,12 +59,10 @@ def run(
 
     with (
         signals.cleaning_up() as cancels,
-        Client(args.scheduler, timeout=_CONNECT_S) as client,
+        _connected(args.scheduler, announce_wait=bool(pairs) and not args.quiet) as client,
         tqdm(total=len(pairs), unit="file", leave=False, disable=args.quiet or None) as bar,
     ):
         cancels.append(partial(_cancel_tasks, client))
-        if pairs and not client.nthreads() and not args.quiet:
-            messages.complain(f"waiting for a worker to join {args.scheduler}")
         start = time.perf_counter()
         cluster.run(
             client,
@@ -76,6 +77,51 @@ def run(
     if failed and not args.quiet:
         messages.say(messages.printable(f"{len(failed):,} failed: {', '.join(map(str, failed))}"))
     return 1 if failed else 0
+
+
+class _Client(Client):
+    def __init__(self, address: str) -> None:
+        Client.__init__(self, address, timeout=_CONNECT_S, set_as_default=False)
+
+    def start(self, **options: Any) -> None:
+        """Dask's own timeout leaves out the handshake, which a frozen scheduler never ends."""
+        Client.start(self, callback_timeout=_CONNECT_S, **options)
+
+
+@contextlib.contextmanager
+def _connected(address: str, announce_wait: bool) -> Iterator[Client]:
+    """Yield a client. Whatever goes wrong with the cluster becomes one line."""
+    with contextlib.ExitStack() as undo:
+        # Dask logs a traceback for each request that a lost scheduler leaves unanswered.
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        try:
+            client: Client = _Client(address)
+            undo.callback(_disconnect, client)
+            has_workers = client.nthreads(callback_timeout=_CONNECT_S)
+        except OSError as error:
+            cause = f"waited {_CONNECT_S:g} s" if isinstance(error, TimeoutError) else error
+            raise ConnectionError(
+                f"No scheduler answers at {address} ({cause}). "
+                "Check the address, and that it is running"
+            ) from error
+        if announce_wait and not has_workers:
+            messages.complain(f"waiting for a worker to join {address}")
+        try:
+            yield client
+        except CancelledError as error:
+            # After a signal the process dies before it can report an error, so this is said here.
+            for note in getattr(error, "__notes__", []):
+                messages.complain(note)
+            raise vpp.Error(
+                f"The scheduler at {address} has cancelled the tasks, as it does when the cluster "
+                "is restarted. Repeat the run"
+            ) from error
+
+
+def _disconnect(client: Client) -> None:
+    with contextlib.suppress(OSError):
+        client.close(timeout=_DISCONNECT_S)
 
 
 def _cancel_tasks(client: Client) -> None:

@@ -6,7 +6,6 @@ the workers read and write the data themselves.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -89,6 +88,8 @@ def run(
         The counts, and the failures.
 
     Raises:
+        ConnectionError: The scheduler has died, or has not answered for as long as Dask's setting
+            `distributed.comm.timeouts.connect` allows, which is 30 s by default.
         DeviceError: A worker lost its GPU and cannot be restarted, or workers keep losing theirs
             before any item has finished.
         TypeError: The client is asynchronous, or `items` is one string.
@@ -131,7 +132,7 @@ def run(
                 yield item
 
     feed = Feed(wanted(), items_per_task)
-    with contextlib.closing(Dispatcher(client, accelerator, work, feed)) as dispatcher:
+    with Dispatcher(client, accelerator, work, feed) as dispatcher:
         for item, result in dispatcher.results():
             failed = isinstance(result, Exception)
             record(Outcome(item, error=result) if failed else Outcome(item, result))

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
+import concurrent.futures
 import io
 import itertools
 import math
 import pickle
+import queue
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
-from distributed import Client, Future, KilledWorker, as_completed
+from distributed import Client, Future, KilledWorker
 
 import vppacc as vpp
+from vppacc.cluster._link import Link
 from vppacc.cluster._worker import Loss, Report, end_run, run_task
 
 _TASKS_PER_WORKER = 2  # one runs while the other is on its way
@@ -27,9 +29,15 @@ _GROWTH = 4
 _MOST_ITEMS_PER_TASK = 1024
 _RETRIES = 2
 _MOST_FRUITLESS_RESTARTS = 8
+# How long a run that ends waits for the workers' replies, since one of them may be frozen.
+_CLOSING_S = 5  # after the last item
+_STOPPING_S = 1  # after an error or an interrupt
 
 Results = Iterator[tuple[Any, Any]]
 """Items, each with its result or its exception."""
+
+_Finished = tuple["Future[Report]", concurrent.futures.Future[Report]]
+"""A task's future in Dask, and the request that has fetched its report."""
 
 
 class Feed:
@@ -69,36 +77,56 @@ class Dispatcher:
 
     def __init__(self, client: Client, accelerator: object, work: object, feed: Feed) -> None:
         self._client = client
+        self._link = Link(client)
         self._run_id = uuid.uuid4().hex
         self._program = _pack((accelerator, work))
         self._feed = feed
         self._running: dict[Future[Report], _Task] = {}
-        self._finished = as_completed(loop=client.loop, with_results=True, raise_errors=False)
+        self._finished: queue.SimpleQueue[_Finished] = queue.SimpleQueue()
         self._singles: deque[_Task] = deque()
         self._suspects: deque[_Task] = deque()
         self._restarted: set[str] = set()
         self._has_results = False
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self._link.is_up:
+            return
+        ending = self._link.start(self._end_run)
+        late = concurrent.futures.wait([ending], _STOPPING_S if error else _CLOSING_S).not_done
+        if late and error:
+            error.add_note("A worker has not confirmed the stop, and may still finish what it has.")
+
     def results(self) -> Results:
         while self._top_up():
-            future, report = next(self._finished)
+            future, fetch = self._link.take(self._finished)
             task = self._running.pop(future)
             try:
-                if not isinstance(report, Report):
-                    report = future.result()
+                report = fetch.result()
             except KilledWorker as death:
                 yield from self._after_crash(task, 0, death)
+            except Exception as error:
+                # Only the status "error" means that the task itself has raised.
+                if future.status != "error" and (
+                    isinstance(error, OSError) or not self._link.is_up
+                ):
+                    raise self._link.lost() from error
+                raise
             else:
                 yield from self._settle(task, report)
 
-    def close(self) -> None:
-        if self._client.status == "running":
-            with contextlib.suppress(OSError):  # the scheduler has only just gone
-                self._client.cancel(list(self._running))
-                self._client.run(end_run, self._run_id, on_error="ignore")
+    async def _end_run(self) -> None:
+        await self._client.cancel(list(self._running))
+        await self._client.run(end_run, self._run_id, on_error="ignore")
+
+    def _workers(self) -> Collection[str]:
+        threads_by_address: dict[str, int] = self._link.ask(self._client.nthreads)
+        return threads_by_address.keys()
 
     def _top_up(self) -> bool:
-        window = _TASKS_PER_WORKER * max(1, len(self._client.nthreads()))
+        window = _TASKS_PER_WORKER * max(1, len(self._workers()))
         while len(self._running) < window:
             task = self._singles.popleft() if self._singles else _Task(self._feed.take(window))
             if not task.items:
@@ -110,9 +138,11 @@ class Dispatcher:
 
     def _submit(self, task: _Task) -> None:
         call = partial(run_task, self._run_id, self._program, _pack(task.items))
+        self._link.check()
         future = self._client.submit(call, key=f"vppacc-{uuid.uuid4().hex}", retries=_RETRIES)
         self._running[future] = task
-        self._finished.add(future)
+        fetch = self._link.start(lambda: future)
+        fetch.add_done_callback(lambda done: self._finished.put((future, done)))
 
     def _settle(self, task: _Task, report: Report) -> Results:
         results = pickle.loads(report.results)
@@ -133,14 +163,14 @@ class Dispatcher:
                 (self._suspects if again.crashes == _RETRIES else self._singles).append(again)
 
     def _restart(self, loss: Loss) -> None:
-        if loss.worker_id in self._restarted or loss.address not in self._client.nthreads():
+        if loss.worker_id in self._restarted or loss.address not in self._workers():
             return
         if not loss.has_nanny:
             raise vpp.DeviceError(
                 f"The worker at {loss.address} has lost its GPU, and has no nanny to restart it. "
                 "Start it again, without --no-nanny."
             ) from loss.error
-        self._client.restart_workers([loss.address], raise_for_error=False)
+        self._link.ask(partial(self._client.restart_workers, [loss.address], raise_for_error=False))
         self._restarted.add(loss.worker_id)
         if not self._has_results and len(self._restarted) >= _MOST_FRUITLESS_RESTARTS:
             raise vpp.DeviceError(
