@@ -3,9 +3,11 @@
 import datetime
 import decimal
 import uuid
+import warnings
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import feather
 
 import vppacc as vpp
 from vppacc import arrow
@@ -79,11 +81,28 @@ def generated():
     return [whole, whole.slice(3, 7), whole.slice(0, 0), whole.select([])]
 
 
+def streams_in(data):
+    streams = [path.read_bytes() for path in sorted((data / "arrow").glob("*.stream"))]
+    assert streams
+    return streams
+
+
 def serialized(batches, opener=pa.ipc.new_stream, **options):
     sink = pa.BufferOutputStream()
     with opener(sink, batches[0].schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
         for batch in batches:
             writer.write_batch(batch)
+    return sink.getvalue().to_pybytes()
+
+
+def read(stream, device="emu"):
+    return arrow.read_batches(vpp.get_device(device).upload(stream))
+
+
+def feather_file(batch, **options):
+    sink = pa.BufferOutputStream()
+    with warnings.catch_warnings(action="ignore"):  # version 1 is deprecated
+        feather.write_feather(pa.table(batch), sink, **options)
     return sink.getvalue().to_pybytes()
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import vppacc as vpp
-from tests.arrow.samples import ROWS, every_layout
+from tests.arrow.samples import ROWS, every_layout, serialized
 from tests.benchmarks.memory import bytes_copied
 from tests.memory.kit import address, contents, in_use, own_accounts
 from vppacc import arrow
@@ -16,10 +16,11 @@ def batch(device):
     return arrow.read_batch(arrow.write_batch(every_layout(), device))
 
 
-def test_reading_100_mb_moves_under_64_kib(device):
+@pytest.mark.parametrize("opener", [pa.ipc.new_stream, pa.ipc.new_file], ids=["stream", "file"])
+def test_reading_100_mb_moves_under_64_kib(device, opener):
     column = pa.array(np.arange(1_250_000))
     large = pa.record_batch({f"column {number}": column for number in range(10)})
-    with own_accounts(device) as dev, arrow.write_batch(large, dev) as buffer:
+    with own_accounts(device) as dev, dev.upload(serialized([large], opener)) as buffer:
         assert buffer.nbytes > 100_000_000
         values, moved = bytes_copied(dev, lambda: arrow.read_batch(buffer)[9].values)
         assert 0 < moved < 64 << 10

@@ -1,4 +1,4 @@
-"""Input that is damaged, or that cannot be read in place."""
+"""Input that is damaged, or that has another format."""
 
 import re
 import struct
@@ -6,17 +6,15 @@ import struct
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import vppacc as vpp
-from tests.arrow.samples import every_layout, serialized
+from tests.arrow.samples import every_layout, feather_file, read, serialized
 from tests.support import run_python
 from vppacc import arrow
 
 SMALL = pa.record_batch({"n": [1, None, 3], "text": ["a", "bc", None]})
-
-
-def read(stream, device="emu"):
-    return arrow.read_batches(vpp.get_device(device).upload(stream))
+DAMAGED = "not Arrow IPC, or is damaged"
 
 
 @pytest.mark.parametrize(
@@ -25,31 +23,55 @@ def read(stream, device="emu"):
     ids=["empty", "short", "zeros", "ones", "text", "magic"],
 )
 def test_what_is_not_arrow_is_refused(device, stream):
-    with pytest.raises(ValueError, match="cannot be read in place"):
+    with pytest.raises(ValueError, match=DAMAGED):
         read(stream, device)
 
 
-def test_a_stream_that_is_cut_anywhere_gives_no_partial_batch():
-    stream = serialized([SMALL])
+def test_parquet_is_called_by_its_name(device):
+    sink = pa.BufferOutputStream()
+    parquet.write_table(pa.table(SMALL), sink)
+    with pytest.raises(ValueError, match=r"holds a Parquet file.*pyarrow\.parquet"):
+        read(sink.getvalue(), device)
+
+
+def test_a_tensor_is_not_taken_for_a_table():
+    sink = pa.BufferOutputStream()
+    pa.ipc.write_tensor(pa.Tensor.from_numpy(np.ones(3)), sink)
+    with pytest.raises(ValueError, match="such as a tensor"):
+        read(sink.getvalue())
+
+
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_stream_that_is_cut_anywhere_gives_no_partial_batch(compression):
+    stream = serialized([SMALL], compression=compression)
     for end in range(len(stream) - 8):
-        with pytest.raises(ValueError, match=r"cannot be read in place|holds 0 batches"):
+        with pytest.raises(ValueError, match=f"{DAMAGED}|holds 0 batches"):
             arrow.read_batch(vpp.get_device("emu").upload(stream[:end]))
 
 
-@pytest.mark.parametrize("codec", ["lz4", "zstd"])
-@pytest.mark.parametrize(
-    "batch", [SMALL, pa.record_batch({"n": np.zeros(9999)})], ids=["small", "long"]
-)
-def test_a_compressed_stream_is_refused(codec, batch):
-    with pytest.raises(ValueError, match="use write_batch"):
-        read(serialized([batch], compression=codec))
+def test_a_file_that_is_cut_before_its_last_batch_has_ended_is_refused():
+    file = serialized([SMALL, SMALL], pa.ipc.new_file)
+    for end in range(8, len(serialized([SMALL, SMALL])) + 8, 4):
+        with pytest.raises(ValueError, match="does not end in a footer"):
+            read(file[:end])
 
 
-def test_a_dictionary_in_pieces_is_refused():
-    words = [pa.DictionaryArray.from_arrays([0], list(known)) for known in ("a", "ab")]
-    batches = [pa.record_batch({"word": column}) for column in words]
-    with pytest.raises(ValueError, match="in pieces"):
-        read(serialized(batches, emit_dictionary_deltas=True))
+def test_an_offset_outside_its_data_is_refused_before_the_batch_is_decoded():
+    lists = pa.ListArray.from_arrays([1, 2], pa.array(["a", "bc", "def"]))
+    stream = serialized([pa.record_batch({"lists": lists})])
+    offsets, far = struct.pack("2i", 0, 2), struct.pack("2i", 0, 1 << 30)
+    head, _, tail = stream.rpartition(offsets)
+    unaligned = vpp.get_device("cpu").upload(b"-" + head + far + tail)[1:]
+    with pytest.raises(ValueError, match=f"{DAMAGED}.*offset"):
+        arrow.read_batches(unaligned)
+
+
+def test_feather_v1_with_damage_that_would_crash_pyarrow_is_refused():
+    file = feather_file(SMALL, version=1)
+    metadata = len(file) - 8 - int.from_bytes(file[-8:-4], "little")
+    for damaged in (file[:metadata] + b"\x7f" * 4 + file[metadata + 4 :], file[:-1]):
+        with pytest.raises(ValueError, match=f"{DAMAGED}.*Feather V1"):
+            read(damaged)
 
 
 def test_one_batch_is_not_taken_for_several():
@@ -76,10 +98,12 @@ def use_with_a_damaged_byte(stream, at, value):
     return "read"
 
 
-def test_any_damaged_byte_is_survived():
+@pytest.mark.parametrize("compression", [None, "lz4"])
+@pytest.mark.parametrize("opener", [pa.ipc.new_stream, pa.ipc.new_file], ids=["stream", "file"])
+def test_any_damaged_byte_is_survived(opener, compression):
     random, whole, outcomes = np.random.default_rng(0), every_layout(), set()
     for name in whole.schema.names:
-        stream = serialized([whole.select([name])])
+        stream = serialized([whole.select([name])], opener, compression=compression)
         for at, value in random.integers([len(stream), 256], size=(40, 2)):
             outcomes.add(use_with_a_damaged_byte(stream, at, value))
     assert outcomes == {"read", "refused"}
@@ -93,7 +117,7 @@ def test_a_wrong_length_at_any_depth_is_refused(length):
     places = [match.start() for match in re.finditer(node, stream)]
     assert len(places) >= 3
     for at in places[-3:]:
-        with pytest.raises(ValueError, match="cannot be read in place"):
+        with pytest.raises(ValueError, match=DAMAGED):
             read(stream[:at] + struct.pack("q", length) + stream[at + 8 :])
 
 

@@ -50,6 +50,13 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def child_lengths(layout: pa.Array) -> list[int]:
+    """Return the lengths that an array's children are stored with, which pyarrow does not show."""
+    _, capsule = layout.__arrow_c_array__()
+    array = _Array.from_address(_capsule_pointer(capsule, b"arrow_array"))
+    return [array.children[index].contents.length for index in range(array.n_children)]
+
+
 def _move_pointers(array: _Array, shadow: Shadow, base: int) -> None:
     for index in range(array.n_buffers):
         if (offset := shadow.offset_of(array.buffers[index])) is not None:
@@ -62,16 +69,16 @@ def _move_pointers(array: _Array, shadow: Shadow, base: int) -> None:
         _move_pointers(array.dictionary.contents, shadow, base)
 
 
-def export(shadow: Shadow, layout: Any, options: dict[str, Any]) -> tuple[object, object]:
-    """Return the schema and array capsules for `layout`, an array or a batch in the shadow.
+def export(shadow: Shadow, layout: Any, options: dict[str, Any]) -> object:
+    """Return the array capsule for `layout`, an array or a batch in the shadow.
 
     pyarrow's own release callback frees the export, and with it the hold on the device's memory.
     """
-    schema, capsule = layout.__arrow_c_device_array__(**options)
+    _, capsule = layout.__arrow_c_device_array__(**options)
     device = shadow.data.device
     device.synchronize()  # so that the consumer needs no event
     exported = _DeviceArray.from_address(_capsule_pointer(capsule, b"arrow_device_array"))
     _move_pointers(exported.array, shadow, shadow.data.ptr)
     if device.kind == "cuda":
         exported.device_type, exported.device_id = _DEVICE_CUDA, device.index
-    return schema, capsule
+    return capsule

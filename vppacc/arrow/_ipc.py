@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import pyarrow as pa
 
 import vppacc as vpp
-from vppacc.arrow._shadow import Shadow
+from vppacc.arrow import _feather_v1, _framing
+from vppacc.arrow._retyping import check_structure
+from vppacc.arrow._shadow import NotInPlace, Shadow
 from vppacc.arrow._views import DeviceBatch
 
 _GATHERED_BYTES = 1 << 20
+_PARQUET_MAGICS = (b"PAR1", b"PARE")  # the second is for a file with an encrypted footer
 
 
-def _write(batch: pa.RecordBatch, sink: Any) -> None:
-    # Stated in full, since pyarrow's environment settings would choose older formats.
-    options = pa.ipc.IpcWriteOptions(allow_64bit=True)
-    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
-        writer.write_batch(batch)
+def _upload(
+    schema: pa.Schema, batches: list[pa.RecordBatch], device: vpp.Device
+) -> vpp.DeviceBuffer:
+    """Write one stream to a new buffer, so that batches with the same dictionary share it."""
+
+    def write(sink: Any) -> None:
+        # Stated in full, since pyarrow's environment settings would choose older formats.
+        options = pa.ipc.IpcWriteOptions(allow_64bit=True)
+        with pa.ipc.new_stream(sink, schema, options=options) as stream:
+            for batch in batches:
+                stream.write_batch(batch)
+
+    counter = pa.MockOutputStream()
+    write(counter)
+    buffer = device.allocate(counter.size())
+    with vpp.BufferWriter(buffer, _GATHERED_BYTES) as writer:
+        write(writer)
+    return buffer
 
 
 def write_batch(batch: pa.RecordBatch, device: str | vpp.Device | None = None) -> vpp.DeviceBuffer:
@@ -36,45 +53,66 @@ def write_batch(batch: pa.RecordBatch, device: str | vpp.Device | None = None) -
             f"write_batch takes a pyarrow RecordBatch, not a {type(batch).__name__}. "
             "For a Table, write each of its to_batches()."
         )
-    counter = pa.MockOutputStream()
-    _write(batch, counter)
-    buffer = vpp.get_device(device).allocate(counter.size())
-    with vpp.BufferWriter(buffer, _GATHERED_BYTES) as writer:
-        _write(batch, writer)
-    return buffer
+    return _upload(batch.schema, [batch], vpp.get_device(device))
 
 
 def read_batches(buffer: vpp.DeviceBuffer) -> list[DeviceBatch]:
-    """Return views of all the batches in a buffer. Only their metadata is copied to the host.
+    """Return all the batches in a buffer, on the buffer's device.
+
+    They are views of the buffer, and only their metadata is copied to the host. Data that a
+    kernel cannot use where it lies, because it is compressed for example, is instead decoded by
+    pyarrow on the host and uploaded to new memory.
 
     Args:
-        buffer: An Arrow IPC stream or file. For another library's array, pass
+        buffer: An Arrow IPC stream or file, or a Feather file. For another library's array, pass
             `device.borrow(array)`.
 
     Raises:
+        OutOfMemory: The decoded data does not fit on the device.
         TypeError: `buffer` is no `DeviceBuffer`.
-        ValueError: The data is damaged, compressed or big-endian, or has dictionary deltas.
+        ValueError: The data is damaged, or has another format, such as Parquet.
     """
     if not isinstance(buffer, vpp.DeviceBuffer):
         raise TypeError(f"A {type(buffer).__name__} is no DeviceBuffer. Use Device.upload first.")
     shadow = Shadow(buffer)
+    if shadow.head.startswith(_PARQUET_MAGICS):
+        raise ValueError(
+            "The buffer holds a Parquet file, not Arrow IPC. Read it with pyarrow.parquet, and "
+            "pass each of its batches to write_batch."
+        )
     try:
-        reader = pa.ipc.open_stream(shadow.fetch_metadata())
-        layouts = list(reader)
-        if reader.stats.num_dictionary_deltas:
-            raise ValueError("its dictionaries come in pieces")
-        return [DeviceBatch(shadow, layout) for layout in layouts]
+        if shadow.head.startswith(_feather_v1.MAGIC):
+            stream = _feather_v1.to_stream(shadow.data.to_numpy().data)
+            shadow = Shadow(buffer.device.upload(stream))
+        return _read(shadow)
     except (ValueError, OSError, pa.ArrowException) as error:
         raise ValueError(
-            f"The buffer cannot be read in place as Arrow IPC: {error}. If it is compressed, "
-            "big-endian or has dictionary deltas, read it with pyarrow and use write_batch."
+            f"The buffer is not Arrow IPC, or is damaged: {str(error).rstrip('.')}."
         ) from error
 
 
+def _read(shadow: Shadow) -> list[DeviceBatch]:
+    framing = _framing.fetch_metadata(shadow)
+    if not framing.needs_decoding:
+        with contextlib.suppress(NotInPlace):
+            return _views(shadow, framing)
+    schema, batches = framing.read(pa.py_buffer(shadow.data.to_numpy()))
+    for batch in batches:
+        check_structure(batch)  # pyarrow's writer follows offsets, and would crash on a bad one
+    decoded = Shadow(_upload(schema, batches, shadow.data.device))
+    return _views(decoded, _framing.fetch_metadata(decoded))
+
+
+def _views(shadow: Shadow, framing: _framing.Framing) -> list[DeviceBatch]:
+    _, layouts = framing.read(shadow.stream)
+    return [DeviceBatch(shadow, layout) for layout in layouts]
+
+
 def read_batch(buffer: vpp.DeviceBuffer) -> DeviceBatch:
-    """Return a view of the one batch in a buffer, such as `write_batch` gives.
+    """Return the one batch in a buffer, such as `write_batch` gives, as `read_batches` does.
 
     Raises:
+        OutOfMemory: The decoded data does not fit on the device.
         TypeError: `buffer` is no `DeviceBuffer`.
         ValueError: It does not hold exactly one batch, or `read_batches` cannot read it.
 

@@ -1,6 +1,6 @@
-"""A stand-in on the host for an IPC stream on a device.
+"""A stand-in on the host for an IPC stream or file on a device.
 
-The shadow is as large as the stream but holds only its metadata; the rest is pages that are never
+The shadow is as large as the original but holds only its metadata; the rest is pages that are never
 touched, and cost nothing. pyarrow reads it without a copy, and so works out for every type where
 each buffer lies. The same offsets then apply on the device.
 """
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +16,12 @@ import pyarrow as pa
 import vppacc as vpp
 
 _MAP_NORESERVE = 0x4000  # a GPU may have more memory than its host
-_WORD = 4
-_CONTINUATION = -1
-_FILE_MAGIC = b"ARROW1\0\0"
+_HEAD_BYTES = 72
+_WIDEST_ITEM = np.dtype(np.int64)
+
+
+class NotInPlace(ValueError):
+    """The data may be sound, but a kernel cannot use it where it lies."""
 
 
 class Shadow:
@@ -30,6 +32,19 @@ class Shadow:
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
         # Whatever pyarrow makes or exports from the shadow keeps the device's memory alive too.
         self.stream = pa.foreign_buffer(self._address, len(self.data), (self._pages, self.data))
+        self.head = self.fetch(0, min(len(self), _HEAD_BYTES))
+        """Enough of the first bytes to tell the format, and where a file's stream starts."""
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def fetch(self, position: int, size: int) -> bytes:
+        """Copy bytes from the device to the same place in the shadow, and return them."""
+        if position < 0 or not 0 <= size <= len(self) - position:
+            raise ValueError("its metadata runs past the end of the buffer")
+        place = slice(position, position + size)
+        self.data[place].copy_to(memoryview(self._pages)[place])
+        return self._pages[place]
 
     def offset_of(self, address: int) -> int | None:
         offset = address - self._address
@@ -42,43 +57,16 @@ class Shadow:
         if not buffer.size:
             return self.data[:0]
         if (offset := self.offset_of(buffer.address)) is None:
-            raise ValueError("its buffers are not usable where they lie")
+            raise NotInPlace("pyarrow had to copy its buffers")
+        if not self._is_aligned(offset):
+            raise NotInPlace("its buffers are not aligned")
         return self.data[offset : offset + buffer.size]
 
-    def fetch_metadata(self) -> pa.Buffer:
-        """Copy each message's header from the device, and return the part that is the stream."""
-        start = self._skip_file_magic()
-        return self.stream[start : max(self._message_ends(start), default=start)]
-
-    def _skip_file_magic(self) -> int:
-        """A file is a stream between a padded mark and a footer."""
-        position = 0
-        if self._fetch(0, len(_FILE_MAGIC)) == _FILE_MAGIC:
-            position = len(_FILE_MAGIC)
-            while not self._fetch_word(position):
-                position += _WORD
-        return position
-
-    def _message_ends(self, position: int) -> Iterator[int]:
-        reader = pa.BufferReader(self.stream)
-        while position < len(self.data):
-            reader.seek(position)
-            if (size := self._fetch_word(position)) == _CONTINUATION:
-                position += _WORD
-                size = self._fetch_word(position)
-            if not size:
-                return
-            self._fetch(position + _WORD, size)
-            pa.ipc.read_message(reader)  # which steps over the body
-            position = reader.tell()
-            yield position
-
-    def _fetch_word(self, position: int) -> int:
-        return int.from_bytes(self._fetch(position, _WORD), "little", signed=True)
-
-    def _fetch(self, position: int, size: int) -> bytes:
-        if not 0 <= size <= len(self.data) - position:
-            raise ValueError("a message runs past the end of the buffer")
-        place = slice(position, position + size)
-        self.data[place].copy_to(memoryview(self._pages)[place])
-        return self._pages[place]
+    def _is_aligned(self, offset: int) -> bool:
+        # `ptr` would tell too, but on a GPU, asking for it makes the memory slower to reuse.
+        start = offset % _WIDEST_ITEM.itemsize
+        try:
+            self.data[start : start + _WIDEST_ITEM.itemsize].view(_WIDEST_ITEM)
+        except ValueError:
+            return False
+        return True

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 import vppacc as vpp
-from vppacc.arrow import _c_device
-from vppacc.arrow._shadow import Shadow
+from vppacc.arrow import _c_device, _retyping
+from vppacc.arrow._shadow import NotInPlace, Shadow
 
 _LARGE_OFFSETS = (pa.types.is_large_list, pa.types.is_large_binary, pa.types.is_large_string)
 _SMALL_OFFSETS = (pa.types.is_list, pa.types.is_map, pa.types.is_binary, pa.types.is_string)
@@ -27,10 +27,22 @@ def _check_sizes(layout: pa.Array | pa.RecordBatch) -> None:
 
 def _children(array: pa.Array) -> list[pa.Array]:
     if isinstance(array, pa.StructArray | pa.UnionArray):
-        return [array.field(index) for index in range(array.type.num_fields)]
+        fields = [array.field(index) for index in range(array.type.num_fields)]
+        # pyarrow trims a field that is longer than its parent, and counts the nulls that are left
+        # in the shadow's blank bitmap.
+        for field, length in zip(fields, _c_device.child_lengths(array), strict=True):
+            if len(field) != length and field.null_count:
+                raise NotInPlace("a field is longer than the column that holds it")
+        return fields
     if isinstance(array, pa.RunEndEncodedArray):
         return [array.run_ends, array.values]
     return [array.values] if array.type.num_fields else []
+
+
+def _with_extensions(storage: pa.Array, kind: pa.DataType) -> pa.Array:
+    if not isinstance(kind, pa.BaseExtensionType):
+        return storage
+    return kind.wrap_array(_with_extensions(storage, kind.storage_type))
 
 
 def _item_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
@@ -61,18 +73,24 @@ class DeviceColumn:
         ([0, 3, 6], b'teaham')
     """
 
-    def __init__(self, shadow: Shadow, layout: pa.Array) -> None:
+    def __init__(self, shadow: Shadow, layout: pa.Array, declared: pa.DataType) -> None:
         _check_sizes(layout)
         self._shadow = shadow
         self._layout = layout
+        self._type = declared  # the layout's own differs if `column_of` had to change it
         while isinstance(layout, pa.ExtensionArray):
             layout = layout.storage
         self._storage_type = kind = layout.type
         own = layout.buffers()[: kind.num_buffers if kind.num_fields else None]
         self._buffers = [shadow.on_device(buffer) for buffer in own]
-        self._children = [DeviceColumn(shadow, child) for child in _children(layout)]
-        is_coded = pa.types.is_dictionary(kind)
-        self._dictionary = DeviceColumn(shadow, layout.dictionary) if is_coded else None
+        stored = _retyping.storage_type(declared)
+        self._children = [
+            DeviceColumn(shadow, child, stored.field(index).type)
+            for index, child in enumerate(_children(layout))
+        ]
+        self._dictionary = None
+        if pa.types.is_dictionary(kind):
+            self._dictionary = DeviceColumn(shadow, layout.dictionary, stored.value_type)
 
     def __repr__(self) -> str:
         return f"<DeviceColumn of {len(self):,} {self.type} on {self.device}>"
@@ -88,7 +106,7 @@ class DeviceColumn:
     @property
     def type(self) -> pa.DataType:
         """The Arrow type of the rows."""
-        return self._layout.type
+        return self._type
 
     @property
     def null_count(self) -> int:
@@ -163,22 +181,31 @@ class DeviceColumn:
         return piece.view(dtype.base, (count, *dtype.shape))
 
     def to_pyarrow(self) -> pa.Array:
-        """Copy the column to the host, as a pyarrow array."""
+        """Copy the column to the host, as a pyarrow array.
+
+        Raises:
+            TypeError: It holds year-month or day-time intervals, and pyarrow is older than 27.
+        """
+        array = self._download()
+        return array if array.type == self.type else _retyping.array_as(array, self.type)
+
+    def _download(self) -> pa.Array:
+        """Copy the column to the host, with the type of its layout."""
         kind, rows, nulls = self._storage_type, len(self), self.null_count
         buffers = [None if b is None else pa.py_buffer(b.to_numpy()) for b in self._buffers]
         if self._dictionary is not None:
-            dictionary = self._dictionary.to_pyarrow()
+            dictionary = self._dictionary._download()
             array = pa.DictionaryArray.from_buffers(kind, rows, buffers, dictionary, nulls)
         else:
-            children = [child.to_pyarrow() for child in self._children]
+            children = [child._download() for child in self._children]
             array = pa.Array.from_buffers(kind, rows, buffers, nulls, children=children)
-        return array if kind == self.type else array.view(self.type)
+        return _with_extensions(array, self._layout.type)
 
     def __arrow_c_device_array__(
         self, requested_schema: object = None, **options: Any
     ) -> tuple[object, object]:
         """Wait for the device, and export this without a copy by Arrow's C Device interface."""
-        return _c_device.export(self._shadow, self._layout, options)
+        return self.type.__arrow_c_schema__(), _c_device.export(self._shadow, self._layout, options)
 
 
 class DeviceBatch:
@@ -191,7 +218,10 @@ class DeviceBatch:
         _check_sizes(layout)
         self._shadow = shadow
         self._layout = layout
-        self._columns = [DeviceColumn(shadow, column) for column in layout.columns]
+        self._columns = [
+            DeviceColumn(shadow, _retyping.column_of(layout, index, kind), kind)
+            for index, kind in enumerate(layout.schema.types)
+        ]
 
     def __repr__(self) -> str:
         return f"<DeviceBatch of {self.num_rows:,} rows of {self.schema.names} on {self.device}>"
@@ -234,11 +264,14 @@ class DeviceBatch:
         """Copy the batch to the host, as a pyarrow record batch."""
         if not self._columns:
             return self._layout.select([])  # `from_arrays` would lose the number of rows
-        arrays = [column.to_pyarrow() for column in self._columns]
-        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+        arrays = [column._download() for column in self._columns]
+        if [array.type for array in arrays] == self.schema.types:
+            return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+        return _retyping.batch_as(pa.record_batch(arrays, self.schema.names), self.schema)
 
     def __arrow_c_device_array__(
         self, requested_schema: object = None, **options: Any
     ) -> tuple[object, object]:
         """Wait for the device, and export this without a copy by Arrow's C Device interface."""
-        return _c_device.export(self._shadow, self._layout, options)
+        capsule = _c_device.export(self._shadow, self._layout, options)
+        return self.schema.__arrow_c_schema__(), capsule

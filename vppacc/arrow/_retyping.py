@@ -1,0 +1,100 @@
+"""Giving Arrow data other types of the same layout, where pyarrow has trouble with its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+_LIST_TYPES = {
+    pa.ListType: pa.list_,
+    pa.LargeListType: pa.large_list,
+    pa.ListViewType: pa.list_view,
+    pa.LargeListViewType: pa.large_list_view,
+}
+_BINARY_FOR_TEXT = {
+    pa.string(): pa.binary(),
+    pa.large_string(): pa.large_binary(),
+    pa.string_view(): pa.binary_view(),
+}
+# Before version 27, pyarrow reads year-month and day-time intervals, but has no class for an
+# array of them. Any call that would return one raises KeyError. These are the two types' ids.
+_CLASSLESS = () if hasattr(pa, "MonthIntervalArray") else (21, 22)
+
+
+def storage_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type that an extension type is stored as, and any other type as it is."""
+    while isinstance(kind, pa.BaseExtensionType):
+        kind = kind.storage_type
+    return kind
+
+
+def _with_leaves(kind: pa.DataType, replace: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """Return a storage type in which `replace` has chosen each type that holds no other."""
+    kind = storage_type(kind)
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _with_leaves(kind.value_type, replace))
+    if not kind.num_fields:
+        return replace(kind)
+    fields = [kind.field(index) for index in range(kind.num_fields)]
+    fields = [field.with_type(_with_leaves(field.type, replace)) for field in fields]
+    fields = [field.remove_metadata() for field in fields]  # which may name an extension type
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    if pa.types.is_union(kind):
+        return pa.union(fields, kind.mode, kind.type_codes)
+    if pa.types.is_run_end_encoded(kind):
+        return pa.run_end_encoded(kind.run_end_type, fields[1].type)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(fields[0], kind.list_size)
+    if pa.types.is_map(kind):
+        return pa.map_(*fields[0].type)
+    return _LIST_TYPES[type(kind)](fields[0])
+
+
+def batch_as(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Return the same data with another schema. The batch must have passed `validate`."""
+    _, data = batch.__arrow_c_array__()
+    return pa.RecordBatch._import_from_c_capsule(schema.__arrow_c_schema__(), data)
+
+
+def array_as(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Return the same data with another type. The array must have passed `validate`."""
+    if kind.id in _CLASSLESS:
+        raise TypeError(
+            f"pyarrow {pa.__version__} has no array of {kind}. "
+            "Use pyarrow 27 or newer, or the whole batch's to_pyarrow()."
+        )
+    _, data = array.__arrow_c_array__()
+    return pa.Array._import_from_c_capsule(kind.__arrow_c_schema__(), data)
+
+
+def check_structure(batch: pa.RecordBatch) -> None:
+    """Validate every offset and index in a batch on the host, and none of its values.
+
+    pyarrow reads text that is not UTF-8, or a decimal with too many digits, but its full
+    validation refuses them. So that is run on the same data with types that allow any value.
+    """
+
+    def as_bytes(leaf: pa.DataType) -> pa.DataType:
+        if pa.types.is_decimal(leaf) or pa.types.is_temporal(leaf):
+            return pa.binary(leaf.byte_width)
+        return _BINARY_FOR_TEXT.get(leaf, leaf)
+
+    batch.validate()
+    schema = pa.schema([("", _with_leaves(kind, as_bytes)) for kind in batch.schema.types])
+    batch_as(batch, schema).validate(full=True)
+
+
+def column_of(batch: pa.RecordBatch, index: int, kind: pa.DataType) -> pa.Array:
+    """Return a column of type `kind`. Intervals that pyarrow has no class for become bytes."""
+
+    def with_class(leaf: pa.DataType) -> pa.DataType:
+        return pa.binary(leaf.byte_width) if leaf.id in _CLASSLESS else leaf
+
+    if not _CLASSLESS:
+        return batch.column(index)
+    usable = _with_leaves(kind, with_class)
+    if usable == _with_leaves(kind, lambda leaf: leaf):
+        return batch.column(index)
+    return batch.select([index]).to_struct_array().view(pa.struct([("", usable)])).field(0)
