@@ -1,4 +1,4 @@
-# Each target but gpu-check sets up what it needs, in .venv.
+# Each target but gpu-check sets up what it needs, in .venv or beside it.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -11,17 +11,24 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 # version of cuda-bindings than the stand-in does. With TORCH= it is left out, and its tests skip.
 TORCH ?= torch==2.13.0
 
+# test-oldest leaves CuPy out, which would rule out NumPy 1. WITH=stand-in, or a card's extra, adds it.
+OLDEST := $(VENV)-oldest$(if $(WITH),-$(WITH))
+EXTRAS := arrow,cluster,hdf5,nvtx,plot,testing,zarr
+
 # The name reaches the demo through the environment, so that no shell reads it.
 unexport FILE
 export DEMO_FILE := $(value FILE)
 
-.PHONY: demo test lint bench soak mutants gpu-check
+.PHONY: demo test test-oldest lint bench soak mutants gpu-check
 
 demo: $(VENV)/.user
 	$(BIN)/python examples/demo.py $${DEMO_FILE:+"$$DEMO_FILE"}
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python -m pytest -q -n auto --maxprocesses 8 $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -52,4 +59,11 @@ $(VENV)/.user: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(if $(TORCH),$(BIN)/python -m pip install -q '$(TORCH)')
 	$(BIN)/python -m pip install -q -e '.[dev,$(or $(GPU_EXTRA),stand-in)]'
+	touch $@
+
+# Each package that pyproject.toml names gets its lowest allowed version. The tools get their latest.
+$(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python -m pip install -q uv pytest pytest-timeout pytest-xdist $(if $(TORCH),'$(TORCH)')
+	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e '.[$(EXTRAS)$(WITH:%=,%)]'
 	touch $@

@@ -16,6 +16,7 @@ import stat
 import cupy
 import numpy as np
 from cuda.bindings import cufile as real
+from cuda.bindings._internal.utils import FunctionNotFoundError
 from cupy.cuda import runtime
 
 _COMPATIBILITY = real.BoolConfigParameter.PROPERTIES_ALLOW_COMPAT_MODE
@@ -58,11 +59,17 @@ class CuFile:
         """Inodes on file systems that cuFile cannot register."""
         self.transfers_left = float("inf")
         self.most_bytes = 1 << 40
+        self.returns = {}
+        """For "read" and "write": what the next calls return, instead of moving anything."""
         self.reports_counts = True
+        self.has_parameters = True
+        """The library of CUDA 12.8 lacks the functions for them."""
         self._numbers = itertools.count(1)
 
     @_binding
     def set_parameter_bool(self, param, value):
+        if not self.has_parameters:
+            raise FunctionNotFoundError("function cuFileSetParameterBool is not found")
         if self.is_open:
             raise real.cuFileError(real.OpError.DRIVER_ALREADY_OPEN)
         self.parameters[param] = value
@@ -134,6 +141,8 @@ class CuFile:
             attributes = runtime.pointerGetAttributes(end)
             assert attributes.type == runtime.memoryTypeDevice
             assert attributes.device == runtime.getDevice(), "another device is current"
+        if returns := self.returns.get(move.__name__):
+            return returns.pop(0)
         self.transfers_left -= 1
         if self.transfers_left < 0:
             raise real.cuFileError(real.OpError.NVFS_DRIVER_ERROR)

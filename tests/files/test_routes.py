@@ -160,6 +160,48 @@ def test_gds_that_fails_midway_hands_the_rest_to_the_host(cufile, blocks):
     assert (routes.get("gds", 0), routes["direct"]) == (blocks * BLOCK, (40 - blocks) * BLOCK)
 
 
+NO_COUNTS = {
+    -5030: "INTERNAL_ERROR",
+    -4096: "4096",
+    0: "reported 0 bytes",
+    LARGE + BLOCK: "bytes for a transfer of",
+    None: "reports no count",
+}
+
+
+@pytest.mark.parametrize("returned", NO_COUNTS)
+def test_a_write_that_returns_no_count_is_repeated_and_stays_in_its_range(cufile, returned):
+    before, data = make("out", 4 * LARGE), noise(LARGE)[::-1]
+    cufile.returns["write"] = [returned]
+    with Copier("cuda") as acc, open("out", "r+b") as file:
+        acc.write(file, data, 2 * BLOCK)
+        assert acc.stats().routes == {"direct": LARGE}
+    assert contents("out") == before[: 2 * BLOCK] + data + before[2 * BLOCK + LARGE :]
+
+
+@pytest.mark.parametrize("returned", NO_COUNTS)
+def test_a_read_that_returns_no_count_is_repeated(cufile, returned):
+    cufile.returns["read"] = [returned]
+    assert copy_on_the_gpu().routes == {"direct": LARGE, "gds": LARGE, "plain": 2}
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+@pytest.mark.parametrize(("returned", "reason"), NO_COUNTS.items())
+def test_where_gds_is_required_a_return_that_is_no_count_is_an_error(
+    cufile, call, returned, reason
+):
+    cufile.returns[call] = [returned]
+    with pytest.raises(OSError, match=f"requires the gds route.*{reason}"):
+        copy_on_the_gpu(require_route="gds")
+
+
+def test_a_library_that_cannot_leave_compatibility_mode_is_called_too_old(cufile):
+    cufile.has_parameters = False
+    assert copy_on_the_gpu().routes == {"direct": 2 * LARGE, "plain": 2}
+    with pytest.raises(OSError, match=r"too old.*cuFileSetParameterBool.*CUDA 12\.9"):
+        copy_on_the_gpu(require_route="gds")
+
+
 def test_a_file_that_cufile_refuses_goes_direct_and_others_by_gds(cufile):
     make("in", 1)
     cufile.unsupported.add(os.stat("in").st_ino)

@@ -23,7 +23,10 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the binding's have no common base: an errno is a ValueError
-        raise Refused(f"cuFile failed with {type(error).__name__}: {error}") from None
+        reason = f"cuFile failed with {type(error).__name__}: {error}"
+        if type(error).__name__ == "FunctionNotFoundError":  # a private class of the binding
+            reason = f"this cuFile is too old ({error}), and that of CUDA 12.9 or newer is needed"
+        raise Refused(reason) from None
 
 
 @functools.cache
@@ -85,12 +88,23 @@ class Handle:
             self._handle = cufile.handle_register(description.ptr)
 
     def move(self, writing: bool, address: int, nbytes: int, offset: int) -> int:
-        """One read or write of device memory. Returns how many bytes it moved."""
+        """Do one read or write of device memory, and return how many bytes it moved.
+
+        Raises:
+            Refused: It moved nothing, or what it did is unknown. The host can repeat all of it,
+                and will then also tell a full disk or a file that has shrunk for what it is.
+        """
         with _refusing():
             call = self._cufile.write if writing else self._cufile.read
             count: int | None = call(self._handle, address, nbytes, offset, 0)
         if count is None:
-            raise Refused("this cuda-bindings is too old to report a short transfer")
+            raise Refused("this cuda-bindings reports no count, as 12.9.5, 13.1 and newer ones do")
+        if count < 0:
+            # The binding raises only for -1. Any other error comes back as its code, negated.
+            with _refusing():
+                raise self._cufile.cuFileError(-count)
+        if not 0 < count <= nbytes:
+            raise Refused(f"cuFile reported {count:,} bytes for a transfer of {nbytes:,}")
         return count
 
     def close(self) -> None:
