@@ -18,6 +18,7 @@ from tests.memory.kit import (
     xp_of,
 )
 
+NUMPY = np.lib.NumpyVersion(np.__version__)
 WAYS_OUT = {
     "array": lambda xp, buffer: buffer.array,
     "asarray": lambda xp, buffer: xp.asarray(buffer),
@@ -29,11 +30,20 @@ ways_out = pytest.mark.parametrize("way_out", WAYS_OUT.values(), ids=WAYS_OUT)
 ways_in = pytest.mark.parametrize("way_in", WAYS_IN.values(), ids=WAYS_IN)
 
 
+def test_read_only_memory_that_comes_by_dlpack_is_never_written():
+    frozen = np.frombuffer(bytes(4), np.uint8)
+    with pytest.raises((ValueError, BufferError), match=r"read-?only"):
+        vpp.get_device("cpu").upload(b"data").copy_to(ByDLPack(frozen))
+    assert not frozen.any()
+
+
 @ways_out
 def test_an_array_is_the_same_memory_and_outlives_the_buffer(dev, way_out):
     with dev.upload(numbers(6).reshape(3, 2)) as buffer, buffer[1:] as rows:
         array = way_out(xp_of(dev), rows)
-        array += 1
+        # Before version 2.2.5, whatever NumPy takes by DLPack is read-only.
+        is_frozen = way_out is WAYS_OUT["dlpack"] and NUMPY < "2.2.5"
+        (rows.array if is_frozen else array)[...] += 1
         assert contents(buffer) == [[0, 1], [3, 4], [5, 6]]
     del buffer, rows
     dev.synchronize()

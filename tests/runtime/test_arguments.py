@@ -14,6 +14,7 @@ import pytest
 import vppacc as vpp
 from tests.memory.test_foreign_arrays import NumbaArray
 from tests.runtime.kit import PATIENCE_S, Caller, copy, identity, numbers, pools, run_once
+from tests.support import HAS_CUPY
 
 
 @dataclasses.dataclass
@@ -145,6 +146,7 @@ def numba_array(array):
     return NumbaArray(array, pytest.importorskip("cupy").cuda.get_current_stream())
 
 
+@pytest.mark.skipif(not HAS_CUPY, reason="needs CuPy")
 @pytest.mark.parametrize("device", ["cuda"])
 class TestCudaArrayInterface:
     @pytest.fixture

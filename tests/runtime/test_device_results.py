@@ -142,8 +142,8 @@ def test_what_something_else_can_reach_is_copied(device, kind, count):
         def kernel(self, x, given=None):
             if self.state is None:
                 self.state = x if kind == "kept argument" else x.copy()
-            shared = {"attribute": self.table, "by DLPack": self.xp.from_dlpack(self.state)}
-            array = shared.get(kind, self.state if given is None else given)
+            state = self.xp.from_dlpack(self.state) if kind == "by DLPack" else self.state
+            array = self.table if kind == "attribute" else state if given is None else given
             return vpp.on_device(array[1:])
 
     with Sharing(device) as acc:

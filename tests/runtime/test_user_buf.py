@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import vppacc as vpp
+from tests.memory.kit import ByDLPack
 from tests.runtime.kit import (
     Caller,
     copy,
@@ -176,19 +177,11 @@ def test_an_array_that_does_not_suit_the_pool_is_refused_at_the_call(acc, direct
     run_once(acc, send)
 
 
-class Foreign:
-    """Another library's array, known only by DLPack."""
-
-    def __init__(self, array):
-        self.__dlpack__ = array.__dlpack__
-        self.__dlpack_device__ = array.__dlpack_device__
-
-
 def test_a_foreign_host_array_is_borrowed(acc):
     src, dst = pools(acc)
 
     def send():
-        acc.compute(increment, acc.user_buf(src, Foreign(numbers(3))), acc.alloc_buf(dst, 3))
+        acc.compute(increment, acc.user_buf(src, ByDLPack(numbers(3))), acc.alloc_buf(dst, 3))
 
     assert run_once(acc, send, lambda: acc.get_buf(dst).tolist()) == [1, 2, 3]
 
@@ -196,7 +189,7 @@ def test_a_foreign_host_array_is_borrowed(acc):
 @needs_cupy
 @pytest.mark.parametrize("device", ["cuda"])
 class TestDeviceArrays:
-    @pytest.mark.parametrize("wrap", [lambda array: array, Foreign], ids=["cupy", "foreign"])
+    @pytest.mark.parametrize("wrap", [lambda array: array, ByDLPack], ids=["cupy", "foreign"])
     def test_the_job_follows_a_slow_writer_on_the_callers_stream(self, acc, wrap):
         """The stand-in's streams are as slow as can be: they run only when something waits."""
         src, dst = pools(acc)
