@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 import vppacc as vpp
 from vppacc._cli import messages, signals
+from vppacc._cli.removing import Remover, sync_to_disk
 from vppacc.filters import lz4
 from vppacc.filters._output import File, follow_links, identity_of, name_of, names_descriptor, probe
 
@@ -29,7 +30,7 @@ try:
 except ModuleNotFoundError as error:
     raise vpp.Error(f"--scheduler needs Dask ({error}). Install vppacc[cluster]") from None
 
-_Pair: TypeAlias = tuple[Path, Path]
+_Pair: TypeAlias = tuple[Path, File]
 _Accelerator: TypeAlias = lz4.Compressor | lz4.Decompressor
 
 _CONNECT_S = 10
@@ -37,25 +38,28 @@ _DISCONNECT_S = 2
 
 
 def run(
-    accelerator: type[_Accelerator],
+    accelerator: Callable[[str | None], _Accelerator],
     files: list[tuple[File, File]],
     args: argparse.Namespace,
     summarise: Callable[[list[lz4.Outcome], float], str],
+    remover: Remover | None,
 ) -> int:
     if args.stats or args.trace is not None:
         raise ValueError("--stats and --trace show one process. Leave them out, or --scheduler")
-    pairs = [(_shared(source), _shared(target)) for source, target in files]
+    pairs = [(_shared(source), out if args.test else _shared(out)) for source, out in files]
     done: list[lz4.Outcome] = []
     failed: list[Path] = []
 
     def record(outcome: cluster.Outcome[_Pair]) -> None:
         bar.update()
-        if outcome.error is None:
-            done.append(outcome.result)
-        else:
-            failed.append(outcome.item[0])
+        if outcome.error or remover:
             bar.clear()
+        if outcome.error:
             _report(outcome.item[0], outcome.error)
+        if outcome.error or (remover and not remover.remove(*outcome.item)):
+            failed.append(outcome.item[0])
+        else:
+            done.append(outcome.result)
 
     with (
         signals.cleaning_up() as cancels,
@@ -67,7 +71,7 @@ def run(
         cluster.run(
             client,
             partial(accelerator, args.device),
-            partial(_convert, mode=args.mode),
+            partial(_convert, mode=args.mode, sync=remover is not None),
             _permitted(pairs, args.force, refuse=record),
             on_outcome=record,
         )
@@ -162,11 +166,18 @@ def _permitted(
 
 
 def _convert(
-    acc: _Accelerator, pairs: list[_Pair], mode: vpp.FileMode
+    acc: _Accelerator, pairs: list[_Pair], mode: vpp.FileMode, sync: bool
 ) -> Iterator[lz4.Outcome | Exception]:
+    """This runs on a worker. Only the machine that wrote a file can `sync` it to the disk."""
     with contextlib.closing(acc.convert_many(pairs, mode=mode, overwrite=True)) as outcomes:
         for outcome in outcomes:
-            yield outcome.error or outcome
+            try:
+                if sync and not outcome.error:
+                    sync_to_disk(outcome.target)
+            except OSError as error:
+                yield OSError(error.errno, error.strerror, outcome.target)
+            else:
+                yield outcome.error or outcome
 
 
 def _report(source: Path, error: Exception) -> None:

@@ -63,7 +63,7 @@ def _run(argv: Sequence[str]) -> int:
     module.add_arguments(parser, command)
     # Files may come between options, but that way of parsing loses the meaning of "--".
     parse = parser.parse_args if "--" in argv else parser.parse_intermixed_args
-    status: int = module.run(parse(argv[1:]))
+    status: int = module.run(parse([*parser.spell_out(argv[1:])]))
     return status
 
 

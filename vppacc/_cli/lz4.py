@@ -7,63 +7,70 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
-from vppacc._cli import messages, options, signals
+from vppacc._cli import lz4_files, messages, options, signals
+from vppacc._cli.lz4_options import add_arguments as add_arguments
+from vppacc._cli.removing import Remover
 from vppacc.filters import lz4
 from vppacc.filters._output import File, size_of
+from vppacc.filters.lz4._levels import LAST_FAST_LEVEL
 
-_SUFFIX = ".lz4"
 _Accelerator: TypeAlias = lz4.Compressor | lz4.Decompressor
-_ACCELERATORS: dict[str, type[_Accelerator]] = {
-    "compress": lz4.Compressor,
-    "decompress": lz4.Decompressor,
-}
-
-
-def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    default = f"FILE{_SUFFIX}" if command == "compress" else f"FILE without {_SUFFIX}"
-    parser.add_argument("files", nargs="*", metavar="FILE", help="- or none for standard input")
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        "-o", "--output", metavar="OUT", help=f"for one file (default: {default}; - as -c)"
-    )
-    where.add_argument(
-        "-c",
-        "--stdout",
-        dest="output",
-        action="store_const",
-        const="-",
-        help="write to standard output",
-    )
-    options.add_job_options(parser)
-    parser.add_argument(
-        "--skip-existing", action="store_true", help="leave out the files whose output exists"
-    )
-    parser.add_argument(
-        "--scheduler", metavar="ADDRESS", help="work on a Dask cluster that shares these files"
-    )
 
 
 def run(args: argparse.Namespace) -> int:
-    named = _pairs(args)
-    pairs = _unfinished(named, args.quiet) if args.skip_existing else named
-    if args.scheduler is not None:
+    if args.decompress or args.test:
+        args.command = "decompress"
+    unreadable: list[OSError] = []
+    named = lz4_files.pairs_of(args, unreadable.append)
+    for error in unreadable:
+        messages.report(error)
+    # A step in a pipeline, such as the one that `tar -I` makes, has no business on the terminal.
+    is_piped = not args.test and any(not isinstance(target, str) for _, target in named)
+    args.quiet |= is_piped and not args.verbose
+    pairs = lz4_files.unfinished(named, args.quiet) if args.skip_existing else named
+    remover = Remover(source for source, _ in pairs) if args.rm and not args.test else None
+    accelerator = _accelerator_for(args)
+    if args.scheduler is None:
+        status = _run_here(accelerator, named, pairs, args, remover)
+    else:
         from vppacc._cli import cluster  # Dask is optional, and slow to import
 
-        summarise = partial(_summary, args.command)
-        return cluster.run(_ACCELERATORS[args.command], pairs, args, summarise)
+        status = cluster.run(accelerator, pairs, args, partial(_summary, args.command), remover)
+    return 1 if unreadable else status
+
+
+def _accelerator_for(args: argparse.Namespace) -> Callable[[str | None], _Accelerator]:
+    """What makes it, given a device. A level that only `cpu` has overrules `--device`."""
+    if args.command == "decompress":
+        return lz4.Decompressor
+    if args.level > LAST_FAST_LEVEL:
+        if args.device not in (None, "auto", "cpu"):
+            messages.complain(f"level {args.level} runs on cpu, and not on {args.device}")
+        args.device = "cpu"
+    return partial(lz4.Compressor, level=args.level)
+
+
+def _run_here(
+    accelerator: Callable[[str | None], _Accelerator],
+    named: list[tuple[File, File]],
+    pairs: list[tuple[File, File]],
+    args: argparse.Namespace,
+    remover: Remover | None,
+) -> int:
+    """`named` has the pairs that are skipped too, since the trace must not replace those files."""
     device = options.choose_device(args.device, [source for source, _ in pairs])
     with (
         signals.cleaning_up() as cancels,
         options.tracing(args, itertools.chain(*named)),
-        _ACCELERATORS[args.command](device) as acc,
+        accelerator(device) as acc,
     ):
         cancels.append(acc.cancel)
         start = time.perf_counter()
-        done = list(_convert(acc, pairs, args))
+        done = list(_convert(acc, pairs, args, remover))
         seconds = time.perf_counter() - start
         if args.stats:
             messages.say(str(acc.stats()))
@@ -73,44 +80,11 @@ def run(args: argparse.Namespace) -> int:
     return 0 if len(done) == len(pairs) else 1
 
 
-def _pairs(args: argparse.Namespace) -> list[tuple[File, File]]:
-    if not args.files and os.isatty(0):
-        raise ValueError("no input. Name a file, or pipe data in")
-    names = args.files or ["-"]
-    if len(names) > 1 and args.output not in (None, "-"):
-        raise ValueError("-o names the output of one file. Leave it out, or use -c")
-    # What is decompressed may well be text, so a terminal can have it.
-    to_terminal = args.force or args.command == "decompress"
-    outputs = [
-        _default_output(args.command, name) if args.output is None else args.output
-        for name in names
-    ]
-    return [
-        (options.input_file(name), options.output_file(output, to_terminal))
-        for name, output in zip(names, outputs, strict=True)
-    ]
-
-
-def _unfinished(pairs: list[tuple[File, File]], quiet: bool) -> list[tuple[File, File]]:
-    """An output appears only when it is complete."""
-    left = [pair for pair in pairs if not (isinstance(pair[1], str) and os.path.isfile(pair[1]))]
-    if len(left) < len(pairs) and not quiet:
-        messages.say(f"{len(pairs) - len(left):,} skipped")
-    return left
-
-
-def _default_output(command: str, name: str) -> str:
-    if name == "-":
-        return name
-    if command == "compress":
-        return name + _SUFFIX
-    if not name.endswith(_SUFFIX) or os.path.basename(name) == _SUFFIX:
-        raise ValueError(f"{name}: not named NAME{_SUFFIX}. Choose its output with -o or -c")
-    return os.path.join(os.curdir, "-") if name == "-" + _SUFFIX else name.removesuffix(_SUFFIX)
-
-
 def _convert(
-    acc: _Accelerator, pairs: list[tuple[File, File]], args: argparse.Namespace
+    acc: _Accelerator,
+    pairs: list[tuple[File, File]],
+    args: argparse.Namespace,
+    remover: Remover | None,
 ) -> Iterator[lz4.Outcome]:
     """Yield what went well, and report the rest as it happens."""
     with contextlib.ExitStack() as stack:
@@ -124,14 +98,14 @@ def _convert(
             progress=None if bar is None else bar.update,
         )
         for outcome in stack.enter_context(contextlib.closing(outcomes)):
-            if outcome.error is None:
-                yield outcome
-                continue
             if isinstance(outcome.error, BrokenPipeError):
                 raise outcome.error
-            if bar is not None:
+            if bar is not None and (outcome.error or remover):
                 bar.clear()
-            messages.report(outcome.error)
+            if outcome.error:
+                messages.report(outcome.error)
+            elif not remover or remover.remove(outcome.source, outcome.target):
+                yield outcome
 
 
 def _progress_bar(sources: list[File]) -> Any:

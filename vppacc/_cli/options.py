@@ -8,7 +8,7 @@ import errno
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, NoReturn
 
 import vppacc as vpp
@@ -25,18 +25,20 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
         # argparse itself takes -1e9 and -inf for options.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
+        self.spell_out: Callable[[Sequence[str]], Iterable[str]] = list
+        """Rewrites the arguments that argparse cannot read as they are."""
 
     def error(self, message: str) -> NoReturn:
         messages.complain(f"{message} (see {self.prog} --help)")
         sys.exit(2)
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser, default: str = "auto") -> None:
     parser.add_argument(
         "--device",
         metavar="NAME",
         help="auto, cpu, emu, cuda, cuda:N or cuda:all, or several joined by commas "
-        "(default: $VPPACC_DEVICE, else auto)",
+        f"(default: $VPPACC_DEVICE, else {default})",
     )
 
 
@@ -44,7 +46,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     """The options of a command that turns files into files."""
     parser.add_argument("-f", "--force", action="store_true", help="replace an existing output")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors and warnings")
-    add_device(parser)
+    add_device(parser, f"cpu for pipes and under {_REPAYS_A_GPU >> 30} GiB of input, else auto")
     parser.add_argument(
         "--mode",
         type=_file_mode,

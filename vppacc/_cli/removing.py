@@ -1,0 +1,67 @@
+"""`--rm`: a source is removed only when its output would outlive a power cut."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterable
+
+from vppacc._cli import messages
+from vppacc.filters._output import PATH_TYPES, File, follow_links, name_of, names_descriptor, probe
+
+
+class Remover:
+    """Make it before the job starts, so that it can tell which sources change meanwhile."""
+
+    def __init__(self, sources: Iterable[File]) -> None:
+        self._versions = {name_of(source): _version_of(source) for source in sources}
+
+    def remove(self, source: File, target: File) -> bool:
+        """Remove a source whose `target` is complete. A failure is reported, and gives false."""
+        if not isinstance(source, PATH_TYPES):
+            return True
+        name = name_of(source)
+        for role, file in ("it", source), ("its output", target):
+            if not _is_stored(file):
+                messages.complain(f"{name}: not removed, since {role} is not a regular file")
+                return True
+        try:
+            sync_to_disk(target)
+            if _version_of(source) != self._versions[name]:
+                raise OSError(errno.EBUSY, "It has changed since the command began")
+            os.unlink(source)
+        except OSError as error:
+            messages.complain(f"{name}: not removed: {error.strerror}")
+            return False
+        return True
+
+
+def sync_to_disk(file: File) -> None:
+    """Wait until a named file's bytes, and its name too, are on the disk."""
+    path = follow_links(name_of(file))
+    _sync(path)
+    try:
+        _sync(os.path.dirname(path) or os.curdir)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems, such as SMB, never hold a name back
+            raise
+
+
+def _sync(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _is_stored(file: File) -> bool:
+    """Whether it is a regular file under a name of its own, which /dev/stdout never is."""
+    if not isinstance(file, PATH_TYPES):
+        return False
+    return os.path.isfile(file) and not names_descriptor(follow_links(name_of(file)))
+
+
+def _version_of(file: File) -> tuple[int, ...] | None:
+    status = probe(file)
+    return status and (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
