@@ -1,6 +1,8 @@
 """A cut or damaged file is an error that gives the place, and never an access out of bounds."""
 
+import gzip
 import io
+import lzma
 import os
 import tracemalloc
 
@@ -93,3 +95,81 @@ def test_the_kernels_stay_in_bounds_under_address_sanitizer():
     pytest.importorskip("lz4")
     done = run_sanitized("tests.filters.lz4.fuzz", "address,undefined")
     assert done.stdout == "both properties hold\n"
+
+
+BLOCKS = [samples.text(64 * KIB, seed) for seed in range(6)]
+
+
+def block_of(data):
+    return pytest.importorskip("lz4.block").compress(data, store_size=False)
+
+
+def spoil(frame, share):
+    at = int((len(frame) - 1) * share)
+    return frame[:at] + bytes([frame[at] ^ 1]) + frame[at + 1 :]
+
+
+def checked_frame(**options):
+    return samples.python_lz4(b"".join(BLOCKS), **{"block_linked": False} | options)
+
+
+# What each harm leaves of the file, and how many blocks come before it.
+HARMS = {
+    "cut": lambda: (checked_frame()[:-100], 5),
+    "cut end mark": lambda: (checked_frame()[:-1], 6),
+    "cut linked": lambda: (checked_frame(block_linked=True)[:-100], 5),
+    "block checksum": lambda: (spoil(checked_frame(block_checksum=True), 0.25), 1),
+    "content checksum": lambda: (spoil(checked_frame(content_checksum=True), 1), 6),
+    "bad block": lambda: (
+        frame_of(*map(block_of, BLOCKS[:3]), b"\x50abcd", block_of(BLOCKS[3])),
+        3,
+    ),
+    "junk after it": lambda: (checked_frame() + b"junk", 6),
+}
+
+
+@pytest.mark.parametrize("kind", ["stream", "file"])
+@pytest.mark.parametrize("harm", HARMS)
+def test_an_open_target_gets_every_sound_block_before_the_damage(
+    decompressor, harm, kind, tmp_path
+):
+    packed, sound = HARMS[harm]()
+    if not harm.startswith("cut"):
+        packed += checked_frame()
+    (tmp_path / "in").write_bytes(packed)
+    source = tmp_path / "in" if kind == "file" else io.BytesIO(packed)
+    with open(tmp_path / "out", "w+b") if kind == "file" else io.BytesIO() as target:
+        with pytest.raises(lz4.FrameError):
+            decompressor.convert(source, target)
+        target.seek(0)
+        assert target.read() == b"".join(BLOCKS[:sound])
+
+
+def test_a_frame_made_with_a_dictionary_is_not_called_damaged(decompressor, tmp_path):
+    (tmp_path / "dictionary").write_bytes(BLOCKS[0])
+    for options in [], ["-B4", "-BD"]:
+        packed = samples.tool("-D", tmp_path / "dictionary", *options, data=b"".join(BLOCKS))
+        with pytest.raises(lz4.FrameError, match=r"probably needs a dictionary.*lz4 -d -D"):
+            converted(decompressor, packed)
+
+
+@pytest.mark.parametrize("prefix", [b"", word(1000), word(1000)[::-1] * 2])
+@pytest.mark.parametrize("data", [b"a short text", BLOCKS[0], samples.noise(5000)], ids=len)
+def test_a_bare_block_is_called_one(decompressor, prefix, data):
+    with pytest.raises(lz4.FrameError, match=r"not an LZ4 file.*probably a bare LZ4 block"):
+        converted(decompressor, prefix + block_of(data))
+
+
+@pytest.mark.parametrize(
+    ("encode", "advice"),
+    [
+        (gzip.compress, "it looks like gzip data"),
+        (lzma.compress, "it looks like xz data"),
+        (bytes, "check its format"),
+        (lambda data: bytes(len(data)), "check its format"),
+        (lambda data: b"\xff" * len(data), "check its format"),
+    ],
+)
+def test_other_data_is_not_called_a_bare_block(decompressor, encode, advice):
+    with pytest.raises(lz4.FrameError, match=f"not an LZ4 file.*; {advice}$"):
+        converted(decompressor, encode(BLOCKS[0]))

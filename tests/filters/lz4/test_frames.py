@@ -1,0 +1,111 @@
+"""Files of many small frames, as logs have."""
+
+import io
+import itertools
+import os
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.filters.lz4.samples import (
+    KIB,
+    converted,
+    noise,
+    python_lz4,
+    sequence,
+    skippable,
+    text,
+    word,
+)
+from vppacc.filters import lz4
+
+
+def legacy(data):
+    block = sequence(data)
+    return word(0x184C2102) + word(len(block)) + block
+
+
+KINDS = {
+    "plain": lambda data: python_lz4(data, block_linked=False, store_size=False),
+    "checked": lambda data: python_lz4(
+        data, block_linked=False, content_checksum=True, block_checksum=True
+    ),
+    "linked": lambda data: python_lz4(data, content_checksum=True),
+    "legacy": legacy,
+}
+
+
+@pytest.fixture(params=["stream", "file"])
+def decode(request, decompressor, tmp_path):
+    def through_files(packed):
+        (tmp_path / "in").write_bytes(packed)
+        decompressor.convert(tmp_path / "in", tmp_path / "out", overwrite=True)
+        return (tmp_path / "out").read_bytes()
+
+    if request.param == "file":
+        return through_files
+    return lambda packed: converted(decompressor, packed)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "skippable"])
+def test_many_frames_share_an_iteration(decompressor, decode, kind):
+    lines = [b"line %d\n" % number * 6 for number in range(3000)]
+    packed = b"".join(map(KINDS.get(kind, skippable), lines))
+    assert decode(packed) == (b"" if kind == "skippable" else b"".join(lines))
+    assert decompressor.stats().iterations < len(lines) / 10
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([*KINDS, "skippable"]),
+            st.sampled_from([text, noise]),
+            st.sampled_from([0, 1, 100, 5000, 70 * KIB, 140 * KIB]),
+        ),
+        min_size=1,
+        max_size=8,
+    )
+)
+def test_frames_of_any_kinds_may_follow_each_other(decode, frames):
+    parts = [(kind, make(size, seed)) for seed, (kind, make, size) in enumerate(frames)]
+    packed = b"".join(KINDS.get(kind, skippable)(data) for kind, data in parts)
+    assert decode(packed) == b"".join(data for kind, data in parts if kind != "skippable")
+
+
+def test_a_wrong_checksum_among_many_frames_is_located(decode):
+    frames = [KINDS["checked"](b"line %d" % number) for number in range(50)]
+    frames[30] = frames[30][:-4] + word(0)
+    with pytest.raises(lz4.FrameError, match=f"byte {sum(map(len, frames[:31]))}: the checksum"):
+        decode(b"".join(frames))
+
+
+def test_a_log_that_is_still_being_written_comes_out_frame_by_frame(decompressor):
+    def pipe():
+        ends = os.pipe()
+        return open(ends[0], "rb", buffering=0), open(ends[1], "wb", buffering=0)
+
+    (source, log), (screen, target) = pipe(), pipe()
+    reader = threading.Thread(target=decompressor.convert, args=(source, target))
+    with source, screen, target:
+        reader.start()
+        with log:
+            for line, make in zip([b"one", b"two", b"six"], KINDS.values(), strict=False):
+                log.write(make(line))
+                assert screen.read(3) == line
+        reader.join()
+
+
+def test_a_reader_keeps_frames_apart_unless_it_may_span_them():
+    packed = KINDS["plain"](b"abc") * 5
+    assert [blocks.capacity for blocks in lz4.FrameReader(io.BytesIO(packed))] == [3] * 5
+    spanning = lz4.FrameReader(io.BytesIO(packed), batch_size=10, span_frames=True)
+    assert [blocks.capacity for blocks in spanning] == [9, 6]
+
+
+def test_a_reader_that_keeps_frames_apart_leaves_the_rest_of_a_stream_unread():
+    frame = KINDS["plain"](b"abc")
+    stream = io.BytesIO(frame + b"something else")
+    (blocks,) = itertools.islice(lz4.FrameReader(stream), 1)
+    assert (blocks.capacity, stream.read()) == (3, b"something else")
