@@ -1,6 +1,7 @@
 """A real scheduler and two worker processes, which die, and lose their GPUs."""
 
 import contextlib
+import io
 import os
 import signal
 import subprocess
@@ -113,6 +114,24 @@ def test_a_bad_file_fails_alone_and_a_second_run_skips_the_rest(client, tmp_path
     assert {(tmp_path / name).read_bytes() for name in ("a", "bad\x1b", "missing")} == {
         b"text" * 99
     }
+
+
+def test_levels_testing_and_removing_work_on_a_cluster(client, tmp_path):
+    def status(*arguments):
+        return run_python(*command(client, *arguments), cwd=tmp_path, check=False).returncode
+
+    data = b"".join(b"%d " % (number**2 % 1009) for number in range(9000))
+    (tmp_path / "a").write_bytes(data)
+    lz4.compress_file(tmp_path / "a", frame := io.BytesIO(), level=9)
+    assert status("compress", "-9r", "--rm", ".") == 0
+    assert status("compress", "-t", "--rm", "a.lz4") == 0
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
+        "a.lz4": frame.getvalue()
+    }
+    (tmp_path / "cut.lz4").write_bytes(frame.getvalue()[:-9])
+    assert status("decompress", "-t", "a.lz4", "cut.lz4") == 1
+    assert status("decompress", "--rm", "a.lz4", "cut.lz4") == 1
+    assert sorted(os.listdir(tmp_path)) == ["a", "cut.lz4"]
 
 
 def test_an_item_that_kills_every_worker_it_meets_fails_alone(client):

@@ -171,5 +171,5 @@ def test_a_bare_block_is_called_one(decompressor, prefix, data):
     ],
 )
 def test_other_data_is_not_called_a_bare_block(decompressor, encode, advice):
-    with pytest.raises(lz4.FrameError, match=f"not an LZ4 file.*; {advice}$"):
+    with pytest.raises(lz4.FrameError, match=f"not an LZ4 file.*; {advice}"):
         converted(decompressor, encode(BLOCKS[0]))

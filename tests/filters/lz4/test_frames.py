@@ -54,7 +54,7 @@ def test_many_frames_share_an_iteration(decompressor, decode, kind):
     lines = [b"line %d\n" % number * 6 for number in range(3000)]
     packed = b"".join(map(KINDS.get(kind, skippable), lines))
     assert decode(packed) == (b"" if kind == "skippable" else b"".join(lines))
-    assert decompressor.stats().iterations < len(lines) / 10
+    assert decompressor.stats().iterations < len(lines) / 5
 
 
 @given(

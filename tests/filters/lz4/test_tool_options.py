@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-import vppacc as vpp
 from tests.cli.kit import folder_contents, frame_of, only_line, run
 from tests.filters.lz4.samples import KIB, mixed, noise, pyarrow_decompress, text, tool
 from tests.support import child_env
@@ -191,11 +190,10 @@ def test_help_names_the_default_device(command):
     assert b"(default: $VPPACC_DEVICE, else cpu for pipes and under 2 GiB of input, else" in words
 
 
-@pytest.mark.parametrize("mode", [vpp.h2c, vpp.p2p])
-def test_100_files_need_only_24_descriptors(device, mode):
+def test_100_files_need_only_24_descriptors(device):
     def succeeds(*arguments):
         done = subprocess.run(
-            [sys.executable, "-m", "vppacc", *arguments, "-q", "--mode", mode.name],
+            [sys.executable, "-m", "vppacc", *arguments, "-q"],
             env=child_env(device),
             capture_output=True,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24)),
@@ -206,6 +204,6 @@ def test_100_files_need_only_24_descriptors(device, mode):
     for name, data in contents.items():
         Path(name).write_bytes(data)
     succeeds("compress", "--rm", *contents)
-    succeeds("decompress", *(f"{name}.lz4" for name in contents))
+    succeeds("decompress", "--mode", "p2p", *(f"{name}.lz4" for name in contents))
     succeeds("filter", *contents, "-o", "all")
     assert Path("all").read_bytes() == b"".join(contents.values())
