@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from vppacc._cli import messages
 from vppacc.filters._output import PATH_TYPES, File, follow_links, name_of, names_descriptor, probe
@@ -14,7 +15,7 @@ class Remover:
     """Make it before the job starts, so that it can tell which sources change meanwhile."""
 
     def __init__(self, sources: Iterable[File]) -> None:
-        self._versions = {name_of(source): _version_of(source) for source in sources}
+        self._versions = {Path(name_of(source)): _version_of(source) for source in sources}
 
     def remove(self, source: File, target: File) -> bool:
         """Remove a source whose `target` is complete. A failure is reported, and gives false."""
@@ -27,7 +28,7 @@ class Remover:
                 return True
         try:
             sync_to_disk(target)
-            if _version_of(source) != self._versions[name]:
+            if _version_of(source) != self._versions[Path(name)]:
                 raise OSError(errno.EBUSY, "It has changed since the command began")
             os.unlink(source)
         except OSError as error:
