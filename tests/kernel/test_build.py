@@ -87,20 +87,39 @@ import sys, numpy as np, vppacc as vpp
 started = []
 sys.addaudithook(lambda event, _: event == "subprocess.Popen" and started.append(event))
 out = np.zeros(1, np.int32)
-vpp.Kernel({ANSWER!r}, "answer", options=["-DANSWER=42"])(1, 1, (out,))
+vpp.Kernel({ANSWER!r}, "answer", options=["-DANSWER=42", *sys.argv[1:]])(1, 1, (out,))
 print(out[0], "built" if started else "found")
 """
 
 
-def test_processes_share_a_cache_safely_and_repair_it(cache):
+def test_processes_share_a_cache_safely(cache):
     with ThreadPoolExecutor() as pool:
         racers = list(pool.map(run_child, [SCRIPT] * 2))
     assert [racer.stdout[:2] for racer in racers] == ["42", "42"]
     assert [path.suffix for path in cache.iterdir()] == [".so", ".so"]  # the kernel and the runner
     assert cache.stat().st_mode & 0o077 == 0
     assert run_child(SCRIPT).stdout == "42 found\n"
-    min(cache.iterdir(), key=os.path.getsize).write_bytes(b"")
-    assert run_child(SCRIPT).stdout == "42 built\n"
+
+
+DAMAGES = {
+    "empty": lambda sound: b"",
+    "cut": lambda sound: sound[: len(sound) // 3],
+    "zeroed": lambda sound: bytes(len(sound)),
+    "zeroed but for its start": lambda sound: sound[: len(sound) // 4].ljust(len(sound), b"\0"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_any_damaged_file_in_the_cache_is_rebuilt(cache, tmp_path, damage):
+    header = tmp_path / "empty.h"
+    header.touch()
+    option = f"--pre-include={header}"
+    assert run_child(SCRIPT, option).stdout == "42 built\n"
+    assert sorted(path.suffix for path in cache.iterdir()) == [".headers", ".so", ".so"]
+    for path in list(cache.iterdir()):
+        path.write_bytes(DAMAGES[damage](path.read_bytes()))
+        assert run_child(SCRIPT, option).stdout == "42 built\n"
+    assert run_child(SCRIPT, option).stdout == "42 found\n"
 
 
 def test_another_processor_gets_its_own_build(cache, monkeypatch):

@@ -7,10 +7,10 @@ import ctypes
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from importlib.util import source_hash  # importing hashlib takes longer than a whole cache hit
 from pathlib import Path
 
 from vppacc._errors import CompileError
+from vppacc._simt import cache
 
 INCLUDE = Path(__file__).with_name("include")
 _FLAGS = (
@@ -39,20 +39,21 @@ def load_library(
     sanitizer = _sanitizer_flags()
     flags = [*_FLAGS, *sanitizer, *flags]
     link_flags = [*sanitizer, *link_flags]
-    key = _digest(repr((files, compiler, flags, link_flags, _environment())).encode())
-    cache = _cache_folder()
-    with contextlib.suppress(OSError):  # missing or damaged: build it again
-        return ctypes.CDLL(str(_library_path(cache, key, _recorded_headers(cache, key))))
+    key = cache.digest(repr((files, compiler, flags, link_flags, _environment())).encode())
+    with contextlib.suppress(OSError):  # a header has gone, or the library does not load
+        name = _library_name(key, _recorded_headers(key))
+        if cache.read(name):
+            return ctypes.CDLL(str(cache.path_of(name)))
 
     from vppacc._simt import compiler as toolchain  # slow, and not needed on a cache hit
 
     with toolchain.build(compiler, files, flags, link_flags, INCLUDE) as (library, headers):
         try:
-            cached = _library_path(cache, key, headers)
-            toolchain.publish(library.read_bytes(), cached)
+            name = _library_name(key, headers)
+            cache.write(name, library.read_bytes())
             if headers:
-                toolchain.publish(b"\0".join(map(os.fsencode, headers)), cache / f"{key}.headers")
-            return ctypes.CDLL(str(cached))
+                cache.write(f"{key}.headers", b"\0".join(map(os.fsencode, headers)))
+            return ctypes.CDLL(str(cache.path_of(name)))
         except OSError:  # a read-only or full cache only costs time
             return _load_uncached(library)
 
@@ -67,30 +68,15 @@ def _load_uncached(library: Path) -> ctypes.CDLL:
         ) from None
 
 
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("VPPACC_CACHE_DIR"):
-        return Path(chosen).absolute()
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    # A user without a home gets no cache, rather than code loaded from the working folder.
-    return Path(caches if os.path.isabs(caches) else os.devnull, "vppacc")
-
-
-def _recorded_headers(cache: Path, key: str) -> list[Path]:
+def _recorded_headers(key: str) -> list[Path]:
     """The user's own headers that the last build of this source read."""
-    try:
-        names = (cache / f"{key}.headers").read_bytes()
-    except FileNotFoundError:
-        return []
-    return [Path(os.fsdecode(name)) for name in names.split(b"\0")]
+    names = cache.read(f"{key}.headers")
+    return [Path(os.fsdecode(name)) for name in names.split(b"\0")] if names else []
 
 
-def _library_path(cache: Path, key: str, headers: Sequence[Path]) -> Path:
-    version = "-" + _digest(*(header.read_bytes() for header in headers)) if headers else ""
-    return cache / f"{key}{version}.so"
-
-
-def _digest(*parts: bytes) -> str:
-    return source_hash(b"\0".join(parts)).hex()
+def _library_name(key: str, headers: Sequence[Path]) -> str:
+    version = "-" + cache.digest(*(header.read_bytes() for header in headers)) if headers else ""
+    return f"{key}{version}.so"
 
 
 @functools.cache
@@ -103,7 +89,7 @@ def _environment() -> tuple[object, ...]:
                 break
             if line.startswith(_PROCESSOR_FIELDS):
                 processor.append(line)
-    prelude = _digest(*(header.read_bytes() for header in sorted(INCLUDE.rglob("*.h"))))
+    prelude = cache.digest(*(header.read_bytes() for header in sorted(INCLUDE.rglob("*.h"))))
     return processor, os.confstr("CS_GNU_LIBC_VERSION"), prelude
 
 

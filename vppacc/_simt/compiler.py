@@ -38,18 +38,6 @@ def build(
         yield folder / "unit.so", _headers(folder / "unit.d")
 
 
-def publish(content: bytes, target: Path) -> None:
-    """Write a file so that other processes see all of it or none, even after a crash."""
-    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        draft = Path(scratch, target.name)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-
-
 def _run(compiler: str, arguments: Sequence[str], folder: Path) -> None:
     # A preloaded sanitizer is meant for this process, not for the compiler.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
