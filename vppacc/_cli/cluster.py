@@ -166,7 +166,7 @@ def _permitted(
 
 
 def _convert(
-    acc: _Accelerator, pairs: list[_Pair], mode: vpp.FileMode, sync: bool
+    acc: _Accelerator, pairs: list[_Pair], mode: vpp.FileMode, sync: bool = False
 ) -> Iterator[lz4.Outcome | Exception]:
     """This runs on a worker. Only the machine that wrote a file can `sync` it to the disk."""
     with contextlib.closing(acc.convert_many(pairs, mode=mode, overwrite=True)) as outcomes:

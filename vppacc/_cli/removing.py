@@ -49,7 +49,7 @@ def sync_to_disk(file: File) -> None:
 
 
 def _sync(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe in its place must fail, not block
     try:
         os.fsync(fd)
     finally:
