@@ -1,23 +1,28 @@
-"""LZ4: the commands against the lz4 tool, and the kernels against nvCOMP."""
+"""LZ4: the commands and the kernel's sizes against the lz4 tool, and the kernels against nvCOMP."""
 
 import filecmp
 import importlib.util
 import io
+import os
 import re
 import shutil
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 import vppacc as vpp
 from tests.benchmarks.harness import ON_CPU, Figure, Unavailable, benchmark, peak_mib
-from tests.benchmarks.silesia import silesia
+from tests.benchmarks.silesia import silesia, silesia_files
+from tests.filters.lz4 import tables
+from tests.support import ROOT
 from vppacc.filters import lz4
 
 GIB = 1 << 30
 VPPACC = [sys.executable, "-m", "vppacc"]
+LARGEST_SIZE_RATIO = 1.05
 
 
 def require_host_codec():
@@ -81,6 +86,74 @@ def lz4_past_4_gib(bench):
         peak = max(peak, peak_mib(*command, stdout=compare.stdin, **ON_CPU))
     assert compare.returncode == 0
     yield Figure("peak memory of the round trip", peak, "MiB", at_most=400)
+
+
+def table_rows(size):
+    """The fewer values a field has, the sooner each comes again. A few hundred are the hardest."""
+    for form in tables.FORMS:
+        for distinct in 30, 250, 1000:
+            yield f"{form}, {distinct} values", tables.table(form, size, distinct)
+
+
+def text(size):
+    modules = sorted(Path(os.__file__).parent.glob("*.py"))
+    yield "Python's library", b"".join(path.read_bytes() for path in modules)[:size]
+    yield (
+        "digits",
+        np.random.default_rng(0).choice(list(b"0123456789"), size).astype("u1").tobytes(),
+    )
+
+
+def images(size):
+    """Pixels as they lie in memory. The photograph and the terrain come with Matplotlib."""
+    if not importlib.util.find_spec("matplotlib"):
+        raise Unavailable("needs Matplotlib")
+    from matplotlib import cbook
+    from PIL import Image
+
+    photograph = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    for name, path in ("photograph", photograph), ("chart", ROOT / "docs" / "trace.png"):
+        with Image.open(path) as image:
+            for mode in "L", "RGB", "RGBA":
+                yield f"{name}, {mode}", image.convert(mode).tobytes()[:size]
+    with cbook.get_sample_data("jacksboro_fault_dem.npz") as terrain:
+        yield "terrain", terrain["elevation"].tobytes()[:size]
+
+
+def machine_code(size):
+    for name, module in ("core", np._core._multiarray_umath), ("generator", np.random._generator):
+        yield f"NumPy's {name}", Path(module.__file__).read_bytes()[:size]
+
+
+KINDS_OF_DATA = table_rows, text, images, machine_code
+
+
+def size_ratios(samples):
+    """For each name and its bytes, the size of the kernel's frame over that of `lz4 -1 -B4`."""
+    if not shutil.which("lz4"):
+        raise Unavailable("needs the lz4 tool")
+    ratios = {}
+    with lz4.Compressor("emu") as acc:
+        for name, data in samples:
+            theirs = subprocess.check_output(["lz4", "-q", "-1", "-B4", "-c"], input=data)
+            ratios[name] = acc.convert(io.BytesIO(data), io.BytesIO()).bytes_written / len(theirs)
+    return ratios
+
+
+@benchmark
+def lz4_kernel_sizes(bench):
+    """The kernel's output depends on its input alone, so `emu` shows what a GPU would write."""
+    size = bench.size(2 << 20, toy=5000)
+    kinds = {kind.__name__.replace("_", " "): kind(size) for kind in KINDS_OF_DATA}
+    kinds["Silesia"] = silesia_files(bench).items()
+    for kind, samples in kinds.items():
+        ratios = size_ratios(samples)
+        yield Figure(
+            f"{kind}: the worst size against the tool's",
+            max(ratios.values()),
+            at_most=LARGEST_SIZE_RATIO,
+            detail="; ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items()),
+        )
 
 
 class OnDevice(vpp.VPP_ACC):

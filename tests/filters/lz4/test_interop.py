@@ -1,12 +1,7 @@
 """Other programs read what every device writes, and every device reads what they write."""
 
 import io
-import os
-import pathlib
-import sys
-import zipfile
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 
@@ -121,27 +116,3 @@ def test_the_kernel_writes_the_same_bytes_on_a_gpu_as_on_the_host(device):
         pytest.skip("compares cuda with emu")
     with lz4.Compressor("cuda") as gpu, lz4.Compressor("emu") as emulated:
         assert converted(gpu, DATA) == converted(emulated, DATA)
-
-
-def kernel_size(data):
-    with lz4.Compressor("emu") as acc:
-        return len(converted(acc, data))
-
-
-@pytest.mark.parametrize(
-    ("name", "tool_size"),
-    [("dickens", 6_448_219), ("mr", 5_652_707), ("nci", 6_236_189), ("xml", 1_354_125)],
-)
-def test_the_kernel_compresses_silesia_nearly_as_well_as_the_tool(data, name, tool_size):
-    with zipfile.ZipFile(data / "silesia" / f"{name}.zip") as archive:
-        assert kernel_size(archive.read(name)) <= 1.10 * tool_size
-
-
-@pytest.mark.parametrize("kind", ["source code", "machine code"])
-def test_the_kernel_compresses_code_nearly_as_well_as_the_tool(kind):
-    if kind == "source code":
-        paths = sorted(pathlib.Path(os.__file__).parent.glob("*.py"))
-    else:
-        paths = [pathlib.Path(np.random._generator.__file__), pathlib.Path(sys.executable)]
-    code = b"".join(path.read_bytes() for path in paths)[: 1024 * KIB]
-    assert kernel_size(code) <= 1.10 * len(tool("-1", "-B4", data=code))
