@@ -110,15 +110,37 @@ def test_any_damaged_byte_is_survived(opener, compression):
 
 
 @pytest.mark.parametrize("length", [-1, 1])
-def test_a_wrong_length_at_any_depth_is_refused(length):
+@pytest.mark.parametrize("first", ["numbers", "runs"])
+def test_a_wrong_length_at_any_depth_is_refused(first, length):
+    """pyarrow's validation stops at run ends that it cannot see, before the arrays after them."""
     rows = 7
-    stream = serialized([pa.record_batch({"outer": [{"inner": {"n": 1}}] * rows})])
+    runs = pa.RunEndEncodedArray.from_arrays([rows], ["a"])
+    before = runs if first == "runs" else pa.array([0] * rows)
+    outer = pa.StructArray.from_arrays([before, pa.array([{"n": 1}] * rows)], ["before", "inner"])
+    stream = serialized([pa.record_batch([before, outer, [0] * rows], ["before", "outer", "n"])])
     node = struct.pack("2q", rows, 0)  # a length and a count of nulls
     places = [match.start() for match in re.finditer(node, stream)]
-    assert len(places) >= 3
-    for at in places[-3:]:
+    assert len(places) >= 6
+    for at in places[-6:]:
         with pytest.raises(ValueError, match=DAMAGED):
             read(stream[:at] + struct.pack("q", length) + stream[at + 8 :])
+
+
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_huge_count_of_buffers_is_refused_before_room_is_made_for_them(compression):
+    texts = pa.concat_arrays([pa.array(["longer than twelve bytes", ""], pa.string_view())] * 5)
+    stream = serialized([pa.record_batch({"text": texts})], compression=compression)
+    counts = struct.pack("<Iq", 1, len(texts.buffers()) - 2)  # a vector with one item
+    assert stream.count(counts) == 1
+    with pytest.raises(ValueError, match=f"{DAMAGED}.*more buffers"):
+        read(stream.replace(counts, struct.pack("<Iq", 1, 2**31 - 1)))
+
+
+def test_a_type_that_pyarrow_lacks_is_not_simply_called_damage():
+    """Polars writes integers of 128 bits."""
+    stream = serialized([pa.record_batch({"n": [1]})])
+    with pytest.raises(ValueError, match=r"holds something that pyarrow .* cannot read.*64 bits"):
+        read(stream.replace(struct.pack("i", 64), struct.pack("i", 128), 1))
 
 
 def test_without_pyarrow_the_extra_is_named():

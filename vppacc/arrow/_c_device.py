@@ -50,11 +50,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def child_lengths(layout: pa.Array) -> list[int]:
-    """Return the lengths that an array's children are stored with, which pyarrow does not show."""
+def child_length(layout: pa.Array, index: int) -> int:
+    """Return the length that an array's child is stored with, which pyarrow does not show."""
     _, capsule = layout.__arrow_c_array__()
     array = _Array.from_address(_capsule_pointer(capsule, b"arrow_array"))
-    return [array.children[index].contents.length for index in range(array.n_children)]
+    return int(array.children[index].contents.length)
 
 
 def _move_pointers(array: _Array, shadow: Shadow, base: int) -> None:

@@ -7,7 +7,8 @@ A field is known by its position in its table's declaration, in Arrow's `Message
 from __future__ import annotations
 
 import struct
-from typing import Any
+
+_OUTSIDE = "its metadata points outside itself"
 
 
 class Table:
@@ -16,44 +17,41 @@ class Table:
     def __init__(self, data: bytes, link: int = 0) -> None:
         self._data = data
         self._start = self._follow(link)
-        self._directory = self._start - self._number_at(self._start, "<i")
+        # A table's directory holds its own size, the table's size, and then each field's offset.
+        directory = self._start - self._unpack("<i", self._start)[0]
+        entries = self._unpack("<H", directory)[0] // 2
+        self._offsets = self._unpack(f"<{entries}H", directory)[2:]
 
     def has(self, field: int) -> bool:
-        return self._place(field) is not None
+        return field < len(self._offsets) and self._offsets[field] != 0
 
     def number(self, field: int, code: str) -> int:
         """Return a number with the `struct` format `code`. Writers leave out those that are 0."""
-        place = self._place(field)
-        return 0 if place is None else self._number_at(place, code)
+        return self._unpack(code, self._place(field))[0] if self.has(field) else 0
 
     def table(self, field: int) -> Table:
-        if (place := self._place(field)) is None:
+        if not self.has(field):
             raise ValueError("a part of its metadata is missing")
-        return Table(self._data, place)
+        return Table(self._data, self._place(field))
 
-    def records(self, field: int, code: str) -> list[tuple[Any, ...]]:
+    def records(self, field: int, code: str) -> list[tuple[int, ...]]:
         """Return a vector of structs, each with the `struct` format `code`."""
-        if (place := self._place(field)) is None:
+        if not self.has(field):
             return []
-        vector = self._follow(place)
-        nbytes = self._number_at(vector, "<I") * struct.calcsize(code)
-        return list(struct.iter_unpack(code, self._bytes_at(vector + 4, nbytes)))
+        vector = self._follow(self._place(field))
+        start = vector + 4
+        end = start + self._unpack("<I", vector)[0] * struct.calcsize(code)
+        if end > len(self._data):
+            raise ValueError(_OUTSIDE)
+        return list(struct.iter_unpack(code, self._data[start:end]))
 
-    def _place(self, field: int) -> int | None:
-        """The directory holds its own size, the table's size, and then each field's offset."""
-        entry = 4 + 2 * field
-        if entry >= self._number_at(self._directory, "<H"):
-            return None
-        offset = self._number_at(self._directory + entry, "<H")
-        return self._start + offset if offset else None
+    def _place(self, field: int) -> int:
+        return self._start + self._offsets[field]
 
     def _follow(self, link: int) -> int:
-        return link + self._number_at(link, "<I")
+        return link + self._unpack("<I", link)[0]
 
-    def _number_at(self, place: int, code: str) -> int:
-        return int(struct.unpack(code, self._bytes_at(place, struct.calcsize(code)))[0])
-
-    def _bytes_at(self, place: int, nbytes: int) -> bytes:
-        if not 0 <= place <= len(self._data) - nbytes:
-            raise ValueError("its metadata points outside itself")
-        return self._data[place : place + nbytes]
+    def _unpack(self, code: str, place: int) -> tuple[int, ...]:
+        if not 0 <= place <= len(self._data) - struct.calcsize(code):
+            raise ValueError(_OUTSIDE)
+        return struct.unpack_from(code, self._data, place)

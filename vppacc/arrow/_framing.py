@@ -26,7 +26,7 @@ _FOOTER_SCHEMA, _FOOTER_DICTIONARIES, _FOOTER_BATCHES = 1, 2, 3
 _MESSAGE_KIND, _MESSAGE_CONTENT = 1, 2
 _SCHEMA_IS_BIG_ENDIAN = 0
 _DICTIONARY_BATCH, _DICTIONARY_IS_DELTA = 1, 2
-_BATCH_NODES, _BATCH_COMPRESSION = 1, 3
+_BATCH_NODES, _BATCH_COMPRESSION, _BATCH_VIEW_BUFFER_COUNTS = 1, 3, 4
 
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3  # the kinds of message
 _BLOCK = "<qi4xq"  # where a message starts, and the sizes of its header and its body
@@ -68,13 +68,13 @@ def fetch_metadata(shadow: Shadow) -> Framing:
 
 
 def _ends_as_a_file(shadow: Shadow) -> bool:
-    start = len(shadow) - len(_FILE_MAGIC)
+    start = shadow.nbytes - len(_FILE_MAGIC)
     return start > 0 and shadow.fetch(start, len(_FILE_MAGIC)) == _FILE_MAGIC
 
 
 def _fetch_by_footer(shadow: Shadow) -> bool:
     """Fetch a file's footer and the headers that it lists. Return whether it needs decoding."""
-    end = len(shadow) - len(_FILE_MAGIC) - _WORD
+    end = shadow.nbytes - len(_FILE_MAGIC) - _WORD
     size = _signed(shadow.fetch(end, _WORD))
     footer = Table(shadow.fetch(end - size, size))
     blocks = footer.records(_FOOTER_DICTIONARIES, _BLOCK) + footer.records(_FOOTER_BATCHES, _BLOCK)
@@ -85,17 +85,25 @@ def _fetch_by_footer(shadow: Shadow) -> bool:
 
 def _stream_headers(shadow: Shadow, position: int, needs_end_mark: bool = False) -> Iterator[bytes]:
     reader = pa.BufferReader(shadow.stream)
-    while needs_end_mark or position < len(shadow):
-        reader.seek(position)
-        if (word := shadow.fetch(position, _WORD)) == _CONTINUATION:
-            position += _WORD
-            word = shadow.fetch(position, _WORD)
-        if not (size := _signed(word)):
+    while needs_end_mark or position < shadow.nbytes:
+        start, size = _header_place(shadow, position)
+        if not size:
             return
-        header = shadow.fetch(position + _WORD, size)
+        header = shadow.fetch(start, size)
+        reader.seek(position)
         pa.ipc.read_message(reader)  # which checks the header, and steps over the body
         position = reader.tell()
         yield header
+
+
+def _header_place(shadow: Shadow, position: int) -> tuple[int, int]:
+    """Return the start and the size of a message's header. The stream's end mark has size 0."""
+    # Both words come in one copy, since each copy waits for the device.
+    words = shadow.fetch(position, min(2 * _WORD, shadow.nbytes - position))
+    length = 2 * _WORD if words.startswith(_CONTINUATION) else _WORD
+    if len(words) < length:
+        raise ValueError("it ends in the middle of a message")
+    return position + length, _signed(words[length - _WORD : length])
 
 
 def _signed(word: bytes) -> int:
@@ -108,20 +116,26 @@ def _any_needs_decoding(headers: Iterator[bytes]) -> bool:
 
 
 def _needs_decoding(header: bytes) -> bool:
+    """Return whether pyarrow must work on a message's data, or raise `ValueError` for damage."""
     message = Table(header)
     kind, content = message.number(_MESSAGE_KIND, "B"), message.table(_MESSAGE_CONTENT)
     if kind == _SCHEMA:
         return _is_big_endian(content)
-    if kind == _DICTIONARY:
-        if content.number(_DICTIONARY_IS_DELTA, "B"):
-            return True
-        content = content.table(_DICTIONARY_BATCH)
-    elif kind != _BATCH:
+    if kind not in (_DICTIONARY, _BATCH):
         raise ValueError("it holds a message that is no part of a table, such as a tensor")
-    if content.has(_BATCH_COMPRESSION) or _EARLY_COMPRESSION in header:
-        return True
-    # Where a writer has not counted the nulls, pyarrow counts the bits of the bitmap.
-    return any(nulls < 0 for _, nulls in content.records(_BATCH_NODES, _NODE))
+    batch = content.table(_DICTIONARY_BATCH) if kind == _DICTIONARY else content
+    nodes = batch.records(_BATCH_NODES, _NODE)
+    # pyarrow would abort the process for either of these counts.
+    if any(rows < 0 for rows, _ in nodes):
+        raise ValueError("a column has a negative number of rows")
+    if any(count > len(header) for (count,) in batch.records(_BATCH_VIEW_BUFFER_COUNTS, "<q")):
+        raise ValueError("a column has more buffers than its metadata has room to list")
+    return (
+        batch.has(_BATCH_COMPRESSION)
+        or _EARLY_COMPRESSION in header
+        or (kind == _DICTIONARY and content.number(_DICTIONARY_IS_DELTA, "B") != 0)
+        or any(nulls < 0 for _, nulls in nodes)  # pyarrow then counts them, in the bitmap
+    )
 
 
 def _is_big_endian(schema: Table) -> bool:

@@ -11,7 +11,7 @@ import vppacc as vpp
 from vppacc.arrow import _feather_v1, _framing
 from vppacc.arrow._retyping import check_structure
 from vppacc.arrow._shadow import NotInPlace, Shadow
-from vppacc.arrow._views import DeviceBatch
+from vppacc.arrow._views import DeviceBatch, views_of
 
 _GATHERED_BYTES = 1 << 20
 _PARQUET_MAGICS = (b"PAR1", b"PARE")  # the second is for a file with an encrypted footer
@@ -86,8 +86,13 @@ def read_batches(buffer: vpp.DeviceBuffer) -> list[DeviceBatch]:
             shadow = Shadow(buffer.device.upload(stream))
         return _read(shadow)
     except (ValueError, OSError, pa.ArrowException) as error:
+        verdict = "is not Arrow IPC"
+        if isinstance(error, pa.ArrowNotImplementedError):  # such as Polars' 128-bit integers
+            verdict = f"holds something that pyarrow {pa.__version__} cannot read"
+        elif isinstance(error, pa.ArrowMemoryError):
+            verdict = "is too large to decode in the host's memory"
         raise ValueError(
-            f"The buffer is not Arrow IPC, or is damaged: {str(error).rstrip('.')}."
+            f"The buffer {verdict}, or is damaged: {str(error).rstrip('.')}."
         ) from error
 
 
@@ -95,17 +100,12 @@ def _read(shadow: Shadow) -> list[DeviceBatch]:
     framing = _framing.fetch_metadata(shadow)
     if not framing.needs_decoding:
         with contextlib.suppress(NotInPlace):
-            return _views(shadow, framing)
+            return views_of(shadow, *framing.read(shadow.stream))
     schema, batches = framing.read(pa.py_buffer(shadow.data.to_numpy()))
     for batch in batches:
         check_structure(batch)  # pyarrow's writer follows offsets, and would crash on a bad one
     decoded = Shadow(_upload(schema, batches, shadow.data.device))
-    return _views(decoded, _framing.fetch_metadata(decoded))
-
-
-def _views(shadow: Shadow, framing: _framing.Framing) -> list[DeviceBatch]:
-    _, layouts = framing.read(shadow.stream)
-    return [DeviceBatch(shadow, layout) for layout in layouts]
+    return views_of(decoded, *_framing.fetch_metadata(decoded).read(decoded.stream))
 
 
 def read_batch(buffer: vpp.DeviceBuffer) -> DeviceBatch:

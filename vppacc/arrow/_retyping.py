@@ -86,15 +86,29 @@ def check_structure(batch: pa.RecordBatch) -> None:
     batch_as(batch, schema).validate(full=True)
 
 
-def column_of(batch: pa.RecordBatch, index: int, kind: pa.DataType) -> pa.Array:
-    """Return a column of type `kind`. Intervals that pyarrow has no class for become bytes."""
+def _is_classless(kind: pa.DataType) -> bool:
+    """Whether the type is, or holds, one that pyarrow has no class for."""
+    kind = storage_type(kind)
+    if isinstance(kind, pa.DictionaryType):
+        return _is_classless(kind.value_type)
+    if kind.num_fields:
+        return any(_is_classless(kind.field(index).type) for index in range(kind.num_fields))
+    return kind.id in _CLASSLESS
+
+
+def substitutes_for(types: list[pa.DataType]) -> dict[int, pa.DataType]:
+    """Return, by position, a type with bytes in place of each that pyarrow has no class for."""
 
     def with_class(leaf: pa.DataType) -> pa.DataType:
         return pa.binary(leaf.byte_width) if leaf.id in _CLASSLESS else leaf
 
-    if not _CLASSLESS:
-        return batch.column(index)
-    usable = _with_leaves(kind, with_class)
-    if usable == _with_leaves(kind, lambda leaf: leaf):
-        return batch.column(index)
-    return batch.select([index]).to_struct_array().view(pa.struct([("", usable)])).field(0)
+    return {
+        index: _with_leaves(kind, with_class)
+        for index, kind in enumerate(types)
+        if _CLASSLESS and _is_classless(kind)
+    }
+
+
+def column_as(batch: pa.RecordBatch, index: int, kind: pa.DataType) -> pa.Array:
+    """Return a column with another type, without ever making an array of its own type."""
+    return batch.select([index]).to_struct_array().view(pa.struct([("", kind)])).field(0)

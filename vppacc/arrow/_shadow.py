@@ -7,6 +7,7 @@ each buffer lies. The same offsets then apply on the device.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 
@@ -17,56 +18,61 @@ import vppacc as vpp
 
 _MAP_NORESERVE = 0x4000  # a GPU may have more memory than its host
 _HEAD_BYTES = 72
-_WIDEST_ITEM = np.dtype(np.int64)
+_ALIGNMENT = 8  # that of the widest item that a column's `values` have
 
 
 class NotInPlace(ValueError):
     """The data may be sound, but a kernel cannot use it where it lies."""
 
 
+def _first_aligned(data: vpp.DeviceBuffer) -> int:
+    """Return the offset of the first byte whose address suits every type of item."""
+    # `ptr` would tell too, but on a GPU, asking for it makes the memory slower to reuse.
+    for offset in range(_ALIGNMENT):
+        with contextlib.suppress(ValueError):
+            data[offset : offset + _ALIGNMENT].view(np.int64)
+            return offset
+    return 0  # the buffer is too short to hold any data
+
+
 class Shadow:
     def __init__(self, buffer: vpp.DeviceBuffer) -> None:
         self.data = buffer.view(np.uint8)
-        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-        self._pages = mmap.mmap(-1, len(self.data) or 1, flags)
+        self.nbytes = len(self.data)
+        self._first_aligned = _first_aligned(self.data)
+        self._pages = mmap.mmap(-1, self.nbytes or 1, mmap.MAP_PRIVATE | _MAP_NORESERVE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
         # Whatever pyarrow makes or exports from the shadow keeps the device's memory alive too.
-        self.stream = pa.foreign_buffer(self._address, len(self.data), (self._pages, self.data))
-        self.head = self.fetch(0, min(len(self), _HEAD_BYTES))
+        self.stream = pa.foreign_buffer(self._address, self.nbytes, (self._pages, self.data))
+        self.head = self._copy(slice(0, min(self.nbytes, _HEAD_BYTES)))
         """Enough of the first bytes to tell the format, and where a file's stream starts."""
-
-    def __len__(self) -> int:
-        return len(self.data)
 
     def fetch(self, position: int, size: int) -> bytes:
         """Copy bytes from the device to the same place in the shadow, and return them."""
-        if position < 0 or not 0 <= size <= len(self) - position:
+        if position < 0 or not 0 <= size <= self.nbytes - position:
             raise ValueError("its metadata runs past the end of the buffer")
         place = slice(position, position + size)
+        return self.head[place] if place.stop <= len(self.head) else self._copy(place)
+
+    def _copy(self, place: slice) -> bytes:
         self.data[place].copy_to(memoryview(self._pages)[place])
         return self._pages[place]
 
     def offset_of(self, address: int) -> int | None:
         offset = address - self._address
-        return offset if 0 <= offset <= len(self.data) else None
+        return offset if 0 <= offset <= self.nbytes else None
 
-    def on_device(self, buffer: pa.Buffer | None) -> vpp.DeviceBuffer | None:
-        """The real bytes of a buffer that pyarrow found in the shadow."""
-        if buffer is None:
-            return None
-        if not buffer.size:
-            return self.data[:0]
+    def start_of(self, buffer: pa.Buffer) -> int:
+        """Return where a buffer that pyarrow found in the shadow starts, or raise `NotInPlace`."""
         if (offset := self.offset_of(buffer.address)) is None:
             raise NotInPlace("pyarrow had to copy its buffers")
-        if not self._is_aligned(offset):
+        if offset % _ALIGNMENT != self._first_aligned:
             raise NotInPlace("its buffers are not aligned")
-        return self.data[offset : offset + buffer.size]
+        return offset
 
-    def _is_aligned(self, offset: int) -> bool:
-        # `ptr` would tell too, but on a GPU, asking for it makes the memory slower to reuse.
-        start = offset % _WIDEST_ITEM.itemsize
-        try:
-            self.data[start : start + _WIDEST_ITEM.itemsize].view(_WIDEST_ITEM)
-        except ValueError:
-            return False
-        return True
+    def on_device(self, buffer: pa.Buffer | None) -> vpp.DeviceBuffer | None:
+        """Return the real bytes of a buffer that pyarrow found in the shadow."""
+        if buffer is None:
+            return None
+        start = self.start_of(buffer) if buffer.size else 0
+        return self.data[start : start + buffer.size]

@@ -8,35 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 import vppacc as vpp
-from vppacc.arrow import _c_device, _retyping
-from vppacc.arrow._shadow import NotInPlace, Shadow
+from vppacc.arrow import _c_device, _layouts, _retyping
+from vppacc.arrow._shadow import Shadow
 
 _LARGE_OFFSETS = (pa.types.is_large_list, pa.types.is_large_binary, pa.types.is_large_string)
 _SMALL_OFFSETS = (pa.types.is_list, pa.types.is_map, pa.types.is_binary, pa.types.is_string)
-
-
-def _check_sizes(layout: pa.Array | pa.RecordBatch) -> None:
-    """Validate the sizes: pyarrow's reader does not, and its accessors abort on a bad one."""
-    try:
-        layout.validate()
-    except pa.ArrowInvalid as error:
-        # Run ends are data, which the shadow lacks, so that complaint is expected.
-        if "Last run end is 0" not in str(error):
-            raise
-
-
-def _children(array: pa.Array) -> list[pa.Array]:
-    if isinstance(array, pa.StructArray | pa.UnionArray):
-        fields = [array.field(index) for index in range(array.type.num_fields)]
-        # pyarrow trims a field that is longer than its parent, and counts the nulls that are left
-        # in the shadow's blank bitmap.
-        for field, length in zip(fields, _c_device.child_lengths(array), strict=True):
-            if len(field) != length and field.null_count:
-                raise NotInPlace("a field is longer than the column that holds it")
-        return fields
-    if isinstance(array, pa.RunEndEncodedArray):
-        return [array.run_ends, array.values]
-    return [array.values] if array.type.num_fields else []
 
 
 def _with_extensions(storage: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -74,23 +50,22 @@ class DeviceColumn:
     """
 
     def __init__(self, shadow: Shadow, layout: pa.Array, declared: pa.DataType) -> None:
-        _check_sizes(layout)
         self._shadow = shadow
         self._layout = layout
-        self._type = declared  # the layout's own differs if `column_of` had to change it
-        while isinstance(layout, pa.ExtensionArray):
-            layout = layout.storage
+        self._type = declared  # the layout may have a substitute, which pyarrow has a class for
+        layout = _layouts.without_extensions(layout)
         self._storage_type = kind = layout.type
         own = layout.buffers()[: kind.num_buffers if kind.num_fields else None]
         self._buffers = [shadow.on_device(buffer) for buffer in own]
-        stored = _retyping.storage_type(declared)
-        self._children = [
-            DeviceColumn(shadow, child, stored.field(index).type)
-            for index, child in enumerate(_children(layout))
-        ]
-        self._dictionary = None
-        if pa.types.is_dictionary(kind):
-            self._dictionary = DeviceColumn(shadow, layout.dictionary, stored.value_type)
+        self._children: list[DeviceColumn] = []
+        self._dictionary: DeviceColumn | None = None
+        if kind.num_fields:
+            stored = _retyping.storage_type(declared)
+            for index, child in enumerate(_layouts.children(layout)):
+                self._children.append(DeviceColumn(shadow, child, stored.field(index).type))
+        elif isinstance(kind, pa.DictionaryType):
+            value_type = _retyping.storage_type(declared).value_type
+            self._dictionary = DeviceColumn(shadow, layout.dictionary, value_type)
 
     def __repr__(self) -> str:
         return f"<DeviceColumn of {len(self):,} {self.type} on {self.device}>"
@@ -214,14 +189,10 @@ class DeviceBatch:
     `batch["name"]` and `batch[0]` are its columns. It keeps the buffer's memory alive.
     """
 
-    def __init__(self, shadow: Shadow, layout: pa.RecordBatch) -> None:
-        _check_sizes(layout)
+    def __init__(self, shadow: Shadow, layout: pa.RecordBatch, columns: list[DeviceColumn]) -> None:
         self._shadow = shadow
         self._layout = layout
-        self._columns = [
-            DeviceColumn(shadow, _retyping.column_of(layout, index, kind), kind)
-            for index, kind in enumerate(layout.schema.types)
-        ]
+        self._columns = columns
 
     def __repr__(self) -> str:
         return f"<DeviceBatch of {self.num_rows:,} rows of {self.schema.names} on {self.device}>"
@@ -275,3 +246,20 @@ class DeviceBatch:
         """Wait for the device, and export this without a copy by Arrow's C Device interface."""
         capsule = _c_device.export(self._shadow, self._layout, options)
         return self.schema.__arrow_c_schema__(), capsule
+
+
+def views_of(shadow: Shadow, schema: pa.Schema, layouts: list[pa.RecordBatch]) -> list[DeviceBatch]:
+    """Return the batches on the device that pyarrow has found in the shadow.
+
+    Raises:
+        NotInPlace: A kernel could not use one of them where it lies.
+    """
+    types = schema.types
+    substitutes = _retyping.substitutes_for(types)
+
+    def view_of(layout: pa.RecordBatch) -> DeviceBatch:
+        arrays = zip(_layouts.checked_columns(shadow, layout, substitutes), types, strict=True)
+        columns = [DeviceColumn(shadow, array, kind) for array, kind in arrays]
+        return DeviceBatch(shadow, layout, columns)
+
+    return [view_of(layout) for layout in layouts]
