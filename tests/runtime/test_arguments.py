@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import vppacc as vpp
+from tests.memory.kit import on_cuda
 from tests.memory.test_foreign_arrays import NumbaArray
 from tests.runtime.kit import PATIENCE_S, Caller, copy, identity, numbers, pools, run_once
-from tests.support import HAS_CUPY
 
 
 @dataclasses.dataclass
@@ -146,8 +146,7 @@ def numba_array(array):
     return NumbaArray(array, pytest.importorskip("cupy").cuda.get_current_stream())
 
 
-@pytest.mark.skipif(not HAS_CUPY, reason="needs CuPy")
-@pytest.mark.parametrize("device", ["cuda"])
+@on_cuda
 class TestCudaArrayInterface:
     @pytest.fixture
     def theirs(self, acc):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import vppacc as vpp
+from tests.memory.kit import on_cuda
 from tests.runtime.kit import Caller, filled, nothing, pinned_array, pools, run
 
-pytestmark = pytest.mark.parametrize("device", ["cuda"])
+pytestmark = on_cuda
 
 ALIASES = {
     "slice": lambda xp, x: x[:4],
