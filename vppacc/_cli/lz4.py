@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     is_piped = not args.test and any(not isinstance(target, str) for _, target in named)
     args.quiet |= is_piped and not args.verbose
     pairs = lz4_files.unfinished(named, args.quiet) if args.skip_existing else named
-    remover = Remover(source for source, _ in pairs) if args.rm and not args.test else None
+    remover = Remover(pairs) if args.rm and not args.test else None
     accelerator = _accelerator_for(args)
     if args.scheduler is None:
         status = _run_here(accelerator, named, pairs, args, remover)

@@ -62,7 +62,8 @@ def _files_in(name: str, command: str, unreadable: Callable[[OSError], object]) 
         folders.sort()
         for file in sorted(files):
             path = os.path.join(folder, file)
-            if _is_named_as_lz4(path) == (command == "decompress") and os.path.isfile(path):
+            is_regular = os.path.isfile(path) and not os.path.islink(path)
+            if is_regular and _is_named_as_lz4(path) == (command == "decompress"):
                 yield path
 
 

@@ -11,7 +11,7 @@ from vppacc._cli.lz4_files import SUFFIX
 from vppacc.filters.lz4._levels import LAST_FAST_LEVEL, LEVELS
 
 # A level may stand anywhere among the flags, as in -9, -f12 and -9fo.
-_FLAGS_WITH_LEVEL = re.compile(r"-([cdfkqrtv]*)([0-9]{1,4})([cdfkqrtv]*o?)")
+_FLAGS_WITH_LEVEL = re.compile(r"-([cdfkqrtv]*)([0-9]+)([A-Za-z].*|)", re.DOTALL)
 _TAKES_A_NAME = re.compile(r"-[cdfkqrtv0-9]*o|--output|--trace")
 
 

@@ -4,31 +4,47 @@ from __future__ import annotations
 
 import errno
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeAlias
 
 from vppacc._cli import messages
 from vppacc.filters._output import PATH_TYPES, File, follow_links, name_of, names_descriptor, probe
+
+_Version: TypeAlias = tuple[int, ...] | None
 
 
 class Remover:
     """Make it before the job starts, so that it can tell which sources change meanwhile."""
 
-    def __init__(self, sources: Iterable[File]) -> None:
-        self._versions = {Path(name_of(source)): _version_of(source) for source in sources}
+    def __init__(self, pairs: Iterable[tuple[File, File]]) -> None:
+        self._versions: dict[Path, _Version] = {}
+        # Through links, two outputs can be one file, which then holds only the later one.
+        self._contents_of_output: dict[str, set[_Version]] = defaultdict(set)
+        for source, target in pairs:
+            version = _version_of(source)
+            self._contents_of_output[os.path.realpath(name_of(target))].add(version)
+            if _is_stored(source):
+                self._versions[Path(name_of(source))] = version
 
     def remove(self, source: File, target: File) -> bool:
         """Remove a source whose `target` is complete. A failure is reported, and gives false."""
         if not isinstance(source, PATH_TYPES):
             return True
         name = name_of(source)
-        for role, file in ("it", source), ("its output", target):
-            if not _is_stored(file):
-                messages.complain(f"{name}: not removed, since {role} is not a regular file")
-                return True
+        version = self._versions.get(Path(name))
+        if not (version and _is_stored(target)):
+            culprit = "its output" if version else "it"
+            messages.complain(f"{name}: not removed, since {culprit} is not a regular file")
+            return True
         try:
             sync_to_disk(target)
-            if _version_of(source) != self._versions[Path(name)]:
+            if not os.path.lexists(source):  # it was named twice
+                return True
+            if self._contents_of_output[os.path.realpath(name_of(target))] - {version}:
+                raise OSError(errno.EBUSY, "Another file has the same output")
+            if _version_of(source) != version:
                 raise OSError(errno.EBUSY, "It has changed since the command began")
             os.unlink(source)
         except OSError as error:
@@ -63,6 +79,6 @@ def _is_stored(file: File) -> bool:
     return os.path.isfile(file) and not names_descriptor(follow_links(name_of(file)))
 
 
-def _version_of(file: File) -> tuple[int, ...] | None:
+def _version_of(file: File) -> _Version:
     status = probe(file)
     return status and (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)

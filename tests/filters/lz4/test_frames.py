@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import select
 import threading
 
 import pytest
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 from tests.filters.lz4.samples import (
     KIB,
     converted,
+    frame_of,
+    header,
     noise,
     python_lz4,
     sequence,
@@ -81,7 +84,10 @@ def test_a_wrong_checksum_among_many_frames_is_located(decode):
         decode(b"".join(frames))
 
 
-def test_a_log_that_is_still_being_written_comes_out_frame_by_frame(decompressor):
+@pytest.fixture
+def live_log(decompressor):
+    """Two pipes, between which the decompressor is running."""
+
     def pipe():
         ends = os.pipe()
         return open(ends[0], "rb", buffering=0), open(ends[1], "wb", buffering=0)
@@ -91,10 +97,53 @@ def test_a_log_that_is_still_being_written_comes_out_frame_by_frame(decompressor
     with source, screen, target:
         reader.start()
         with log:
-            for line, make in zip([b"one", b"two", b"six"], KINDS.values(), strict=False):
-                log.write(make(line))
-                assert screen.read(3) == line
+            yield log, screen
         reader.join()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_live_log_comes_out_frame_by_frame(live_log, kind):
+    log, screen = live_log
+    for line in b"one", b"two":
+        log.write(KINDS[kind](line))
+        assert screen.read(3) == line
+
+
+def test_a_live_log_in_one_frame_comes_out_block_by_block(live_log):
+    log, screen = live_log
+    log.write(header())
+    for line in b"one", b"two":
+        log.write(word(4) + sequence(line))
+        assert screen.read(3) == line
+    log.write(word(0))
+
+
+def test_a_live_log_that_never_pauses_for_long_is_not_held_back(live_log):
+    log, screen = live_log
+    for _ in range(10_000):  # too few to fill a batch
+        log.write(KINDS["plain"](b"x"))
+        if select.select([screen], [], [], 0.004)[0]:
+            break
+    else:
+        pytest.fail("nothing came out")
+    assert screen.read(1) == b"x"
+
+
+@pytest.mark.parametrize("kind", ["plain", "legacy"])
+def test_a_subclass_sees_one_frame_at_a_time_and_may_skip_a_damaged_one(device, kind):
+    class Reversing(lz4.Decompressor):
+        def kernel(self, source, blocks, target):
+            try:
+                size = super().kernel(source, blocks, target)
+            except lz4.FrameError:
+                return 0
+            target[:size] = target[:size][::-1].copy()
+            return size
+
+    make = KINDS[kind]
+    with Reversing(device) as acc:
+        assert converted(acc, make(b"abc") + frame_of(b"\x50bad") + make(b"de")) == b"cbaed"
+        assert acc.stats().jobs == 3
 
 
 def test_a_reader_keeps_frames_apart_unless_it_may_span_them():

@@ -7,6 +7,7 @@ import resource
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def _in_folder_with_a_file(tmp_path, monkeypatch):
 
 
 def files_under(folder):
-    return sorted(str(path) for path in Path(folder).rglob("*") if not path.is_dir())
+    return {str(path.relative_to(folder)) for path in Path(folder).rglob("*") if not path.is_dir()}
 
 
 def test_tar_packs_and_unpacks_in_silence(device):
@@ -72,11 +73,12 @@ def test_r_takes_the_files_that_the_command_is_meant_for(device):
     Path("top/old.lz4").write_bytes(frame_of(b"old"))
     os.mkfifo("top/pipe")
     os.symlink("..", "top/sub/loop")
+    os.symlink("../a", "top/link")
     options = ["-r", "--rm", "--device", device, "top"]
     assert main(["compress", *options]) == 0
-    assert files_under("top") == ["top/old.lz4", "top/one.lz4", "top/pipe", "top/sub/.two.lz4"]
+    assert files_under("top") == {"link", "pipe", "old.lz4", "one.lz4", "sub/.two.lz4"}
     assert main(["decompress", *options]) == 0
-    assert files_under("top") == ["top/old", "top/one", "top/pipe", "top/sub/.two"]
+    assert files_under("top") == {"link", "pipe", "old", "one", "sub/.two"}
     assert Path("top/one").read_bytes() == DATA
 
 
@@ -128,6 +130,13 @@ class TestRemoving:
         assert "It has changed" in only_line(capsys)
         assert Path("a").read_bytes() == DATA * 2
 
+    def test_sources_whose_outputs_are_one_file_are_kept(self, capsys):
+        Path("b").write_bytes(b"b")
+        os.symlink("a.lz4", "b.lz4")
+        assert main(["compress", "-f", "--rm", "a", "b"]) == 1
+        assert capsys.readouterr().err.count("Another file has the same output") == 2
+        assert (Path("a").read_bytes(), Path("b").read_bytes()) == (DATA, b"b")
+
     def test_a_source_that_fails_is_kept(self):
         Path("b.lz4").write_bytes(frame_of(DATA)[:-1])
         Path("a.lz4").write_bytes(b"in the way")
@@ -168,6 +177,11 @@ class TestLevels:
         assert main(["decompress", "-o", "-12", "--", "-9"]) == 0
         assert Path("-12").read_bytes() == DATA
 
+    def test_a_level_beside_an_unknown_flag_is_a_usage_error(self):
+        with pytest.raises(SystemExit, match="2"):
+            main(["compress", "-9B4", "a"])
+        assert os.listdir() == ["a"]
+
     def test_tar_may_pass_a_level_along_with_d(self):
         assert run("compress", "-9", "-d", data=frame_of(DATA)) == (0, DATA, b"")
 
@@ -188,6 +202,16 @@ class TestLevels:
 def test_help_names_the_default_device(command):
     words = b" ".join(run(command, "--help")[1].split())
     assert b"(default: $VPPACC_DEVICE, else cpu for pipes and under 2 GiB of input, else" in words
+
+
+def test_waiting_for_a_descriptor_is_no_busy_loop(monkeypatch):
+    monkeypatch.setattr("vppacc.filters.lz4._conversion.spare_descriptors", lambda: 0)
+    start = time.monotonic()
+    with lz4.Compressor("cpu") as acc:
+        outcomes = list(acc.convert_many(("a", f"{number}.lz4") for number in range(20)))
+        idle = acc.stats().iterations - acc.stats().jobs
+    assert [outcome.error for outcome in outcomes] == [None] * 20
+    assert idle <= 1 + 10 * (time.monotonic() - start)
 
 
 def test_100_files_need_only_24_descriptors(device):

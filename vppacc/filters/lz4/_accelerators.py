@@ -99,6 +99,9 @@ class Compressor(Converter):
 class Decompressor(Converter):
     """An accelerator that turns any LZ4 file into its content.
 
+    A subclass that overrides `kernel` gets the blocks of only one frame in each batch, and its
+    output has no holes.
+
     Args:
         device: As for `VPP_ACC`.
         batch_size: The uncompressed bytes in an iteration. The default suits the device.
@@ -111,27 +114,28 @@ class Decompressor(Converter):
 
     def kernel(self, source: Any, blocks: Blocks, target: Any) -> int:
         """One batch: `decompress_blocks`."""
-        findings = blocks._findings
+        if (findings := blocks._findings) is None:
+            return decompress_blocks(self, source, blocks, target)
         try:
             size = decompress_blocks(self, source, blocks, target)
         except FrameError as error:
-            if findings is None:
-                raise
             findings.damage = error.with_traceback(None)  # whose frames hold pooled buffers
             return sum(blocks._sizes or ())
-        if findings and findings.seeks_holes:
+        if findings.seeks_holes:
             findings.holes = find_holes(self, target[:size])
         return size
 
     def _batches(self, conversion: Conversion, pools: Pools) -> Iterator[Batch]:
-        reader = FrameReader(conversion.input, self._batch_size, span_frames=True)
-        # A subclass's kernel may fill the zeros with something else after they have been found.
-        seeks_holes = conversion.is_draft and type(self).kernel is Decompressor.kernel
+        # A subclass's kernel may work frame by frame, catch the errors, or fill in the zeros.
+        only_decodes = getattr(self.kernel, "__func__", None) is Decompressor.kernel
+        reader = FrameReader(conversion.input, self._batch_size, span_frames=only_decodes)
         done = reader.position
         for blocks in reader:
-            blocks._findings = Findings(seeks_holes)
+            if only_decodes:
+                blocks._findings = Findings(seeks_holes=conversion.is_draft)
+            last = reader._ends_with(blocks)
             source = blocks.load(self, pools.host if blocks.on_host else pools.file)
-            yield Batch(source, blocks.capacity, reader.position - done, reader._is_at_end, blocks)
+            yield Batch(source, blocks.capacity, reader.position - done, last, blocks)
             done = reader.position
 
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import vppacc as vpp
 from vppacc.filters._output import File
 from vppacc.filters._runs import end_run
 from vppacc.filters._streams import append, is_plain
-from vppacc.filters.lz4._blocks import Blocks
+from vppacc.filters.lz4._blocks import Blocks, Findings
 from vppacc.filters.lz4._conversion import Conversion, Outcome, Queue
 from vppacc.filters.lz4._format import FrameError
 
@@ -24,6 +25,7 @@ _BATCH_SIZES = {"cuda": 64 << 20, "cpu": 8 << 20, "emu": 1 << 20}
 _MANY_CORES = 8  # with smaller batches, the memory limit still has room to keep them all busy
 # Or memory would grow with the number of cores and with the size of a file's blocks.
 _CPU_MEMORY_LIMIT = 256 << 20
+_CANCEL_CHECK_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,13 @@ class _Result:
     def check(self, data: Any) -> list[range]:
         """Look for damage before anything is written. Returns the output's holes."""
         blocks = self.batch.blocks
-        if not (blocks and blocks._findings):
+        if not blocks:
             return []
+        findings = blocks._findings or Findings(seeks_holes=False)
         self.size, mismatch = blocks._verify(self.size, data)
-        self.damage = mismatch or blocks._findings.damage
+        self.damage = mismatch or findings.damage
         self.conversion.is_damaged = self.damage is not None
-        return [] if self.damage else blocks._findings.holes
+        return [] if self.damage else findings.holes
 
 
 def _default_batch_size(device: vpp.Device) -> int:
@@ -178,6 +181,7 @@ class _Run:
         self._has_sent_all = False
         self._oldest_is_complete = False
         self._damage: FrameError | None = None
+        self._file_was_closed: SimpleQueue[None] = SimpleQueue()
         self._inputs = Pools(acc.create_bufpool(vpp.input, mode), acc.create_bufpool(vpp.input))
         self._file_output = acc.create_bufpool(vpp.output, mode)
         self._host_output = acc.create_bufpool(vpp.output, vpp.h2c)
@@ -220,7 +224,9 @@ class _Run:
             if self._damage:
                 raise self._damage
             if self._oldest_is_complete:
-                yield self._queue.finish_oldest()
+                outcome = self._queue.finish_oldest()
+                self._file_was_closed.put(None)
+                yield outcome
         acc.join()
         self._may_be_running = False
         if self._queue.started or not self._has_sent_all:
@@ -235,10 +241,10 @@ class _Run:
                 self._has_sent_all = True
                 return
             while not self._queue.has_descriptors_for_next():
-                # Empty iterations fill the pipeline, so the runtime makes this thread wait for the
-                # oldest file, and can cancel that wait.
-                self._acc.set_handle(None)
-                yield True
+                try:
+                    self._file_was_closed.get(timeout=_CANCEL_CHECK_S)
+                except Empty:
+                    yield True  # an iteration with no job, after which a cancelled run can end
             conversion = self._queue.start_next()
 
     def _send(self, conversion: Conversion, batch: Batch) -> None:
@@ -281,10 +287,7 @@ class _Run:
         conversion.bytes_queued += size
 
     def _receive(self) -> None:
-        result: _Result | None = self._acc.get_handle()
-        self._oldest_is_complete = False
-        if result is None:
-            return
+        result: _Result = self._acc.get_handle()
         conversion, batch = result.conversion, result.batch
         if not is_plain(conversion.output):
             append(conversion.output, self._acc.get_buf(self._host_output)[: result.size].data)
@@ -294,4 +297,4 @@ class _Run:
             conversion.bytes_read += batch.bytes_read
             if self._progress:
                 self._progress(batch.bytes_read)
-            self._oldest_is_complete = batch.last
+        self._oldest_is_complete = batch.last

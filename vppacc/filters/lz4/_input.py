@@ -6,6 +6,7 @@ import os
 import select
 import stat
 import struct
+import time
 from typing import BinaryIO, TypeAlias
 
 from vppacc.filters._output import name_of, status_of
@@ -18,7 +19,7 @@ Bytes: TypeAlias = bytes | bytearray
 _WINDOW = 16 << 10  # read at once, so that the fields of small frames share a system call
 _LONG_HOP = 2 << 10
 _PREFETCH = 8 << 20
-_PATIENCE_MS = 20
+_PATIENCE_S = 0.02
 _unpack_word = struct.Struct("<I").unpack_from
 
 
@@ -37,6 +38,7 @@ class Input:
         self._window_start = self.position
         self._window_size = _WINDOW if may_read_ahead or self.extent else 0
         self._prefetched_to = 0
+        self._patience_left_s = _PATIENCE_S
         self._arrivals = None
         if may_read_ahead and (status := status_of(file)) and not stat.S_ISREG(status.st_mode):
             self._arrivals = select.poll()
@@ -85,11 +87,24 @@ class Input:
         """The next bytes, as far as they have been read ahead."""
         return self._window[self.position - self._window_start :]
 
+    def is_at_end(self) -> bool:
+        following = self.read_up_to(1)
+        self.position -= len(following)
+        return not following
+
     def stalls_within(self, count: int) -> bool:
-        """Whether the next `count` bytes depend on a writer that has paused, as a logger does."""
+        """Whether the next `count` bytes are slow to come, as those of a live log are.
+
+        Short waits add up, or a steady trickle would be held back for ever.
+        """
         if not self._arrivals or self.position + count <= self._window_start + len(self._window):
             return False
-        return not self._arrivals.poll(_PATIENCE_MS)
+        start = time.monotonic()
+        if self._arrivals.poll(max(0, 1000 * self._patience_left_s)):
+            self._patience_left_s -= time.monotonic() - start
+            return False
+        self._patience_left_s = _PATIENCE_S
+        return True
 
     def cut(self) -> FrameError:
         return FrameError(

@@ -57,7 +57,7 @@ class FrameReader:
         self._span_frames = span_frames
         self._layout = Layout(self._input.name)
         self._next_magic: int | None = None
-        self._is_at_end = False
+        self._has_read_all = False
         self._batches = self._read_batches()
 
     def __iter__(self) -> FrameReader:
@@ -71,6 +71,12 @@ class FrameReader:
         """How far the file has been walked, in bytes."""
         return self._input.position
 
+    def _ends_with(self, latest: Blocks) -> bool:
+        """Whether the batch that was taken last is the file's last."""
+        if self._span_frames:
+            return self._has_read_all
+        return bool(latest._layout.frames) and self._next_magic is None and self._input.is_at_end()
+
     def _read_batches(self) -> Iterator[Blocks]:
         try:
             yield from self._read_frames()
@@ -78,7 +84,7 @@ class FrameReader:
             if self._layout.rows or self._layout.shares:
                 yield self._take_batch()
             raise
-        self._is_at_end = True
+        self._has_read_all = True
         if self._span_frames:
             yield self._take_batch()
 
@@ -174,6 +180,9 @@ class FrameReader:
                 yield self._take_batch()
                 self._enter(frame)
             self._add_block(frame, size_word, room)
+            if source.stalls_within(WORD):
+                yield self._take_batch()
+                self._enter(frame)
         if content := frame.content:
             if content.has_checksum:
                 content.declared_checksum = source.number()
