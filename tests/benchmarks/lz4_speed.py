@@ -93,6 +93,8 @@ def table_rows(size):
     for form in tables.FORMS:
         for distinct in 30, 250, 1000:
             yield f"{form}, {distinct} values", tables.table(form, size, distinct)
+    for shape in (32, 4, 10), (48, 12, 400), (64, 8, 200), (128, 5, 50):
+        yield f"records of {shape[0]} bytes", tables.records(*shape, size)
 
 
 def text(size):

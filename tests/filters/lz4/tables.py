@@ -53,3 +53,15 @@ def table(form, size, distinct=100, seed=0):
     while len(data) < size:
         data += FORMS[form](*next(rows))
     return bytes(data[:size])
+
+
+def records(record_size, field_size, distinct, size, seed=0):
+    """An array of structures: a key, then repeated fields with two unique bytes after each."""
+    chance = np.random.default_rng(seed)
+    count = size // record_size
+    rows = chance.integers(256, size=(count, record_size), dtype=np.uint8)
+    rows[:, :4] = np.arange(count, dtype="<u4")[:, None].view(np.uint8)
+    for start in range(4, record_size - field_size + 1, field_size + 2):
+        values = chance.integers(256, size=(distinct, field_size), dtype=np.uint8)
+        rows[:, start : start + field_size] = chance.choice(values, count)
+    return rows.tobytes()

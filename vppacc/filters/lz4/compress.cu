@@ -20,10 +20,6 @@ constexpr u32 FIRST_MATCH = 3;       // no word is read before this, so that loa
 constexpr u32 LAST_MATCH = 12;       // the format: no match starts closer than this to the end
 constexpr u32 LAST_LITERALS = 7;     // the format asks for five; WordReader needs two more
 
-// Two lanes in five enter their positions into the table. With more, database rows come out larger,
-// and with fewer, images and digits do.
-constexpr u32 ENTERING_LANES = 0b01'00101'00101'00101'00101'00101'00101;
-
 // What a lane found at its position in the window. A length of 0 means no match.
 struct alignas(4) Finding {
   u16 length, offset;
@@ -200,7 +196,8 @@ class SequenceWriter {
 };
 
 // Picks matches that do not overlap among a window's findings, and adds them to `sequences`.
-// Returns whether this lane's position lies inside one of them, past its first byte.
+// Returns whether this lane's position lies inside one of them, past its first byte. A match of the
+// least length does not count, since it is often chance and its bytes are as new as literals.
 __device__ inline bool pick_matches(const u8* in, u32 window, const Finding* findings, u32 limit,
                                     SequenceWriter& sequences) {
   const u32 lane = threadIdx.x;
@@ -215,10 +212,18 @@ __device__ inline bool pick_matches(const u8* in, u32 window, const Finding* fin
     Match match = {window + picked, window + picked + finding.length, finding.offset};
     if (finding.length == LANE_MATCH) match.end = warp_match_end(in, match, limit);
     sequences.add(match);
-    if (lane > picked) covered_to = match.end;
+    if (lane > picked && finding.length > MIN_MATCH) covered_to = match.end;
     left &= __funnelshift_lc(0, ALL_LANES, match.end - window);  // unlike <<, it can shift by 32
   }
   return window + lane < covered_to;
+}
+
+// True for 41% of positions. With more, database rows come out larger, and with fewer, images and
+// digits do. The share is irrational, so the gaps of two and three bytes follow no period. A period
+// could fall in step with records of a fixed size, and miss the same field in every one.
+__device__ inline bool is_sampled(u32 position) {
+  constexpr u32 SHARE = 0x6a09e667;  // the square root of two less one, times 2^32
+  return position * SHARE < SHARE;
 }
 
 // Returns the size of the output, which is at most size + size / 255 + 16.
@@ -251,9 +256,9 @@ __device__ inline u32 encode(const u8* in, u32 size, u8* out) {
 
     const bool covered = pick_matches(in, window, findings, match_limit, sequences);
     sequences.make_room();
-    // Inside a match, an entry that matches too is kept. In a run of one colour, the older position
-    // has more of the run after it.
-    if (ENTERING_LANES >> lane & 1 && !earlier_twins && !(covered && found)) table[hash] = position;
+    // What a match covers has come before, and needs no second entry. A lane that found a match
+    // replaces only an older place of the same bytes, which costs the table nothing.
+    if (!earlier_twins && !covered && (found || is_sampled(position))) table[hash] = position;
     window = max(window + WARP, sequences.reached());
   }
   return sequences.finish(size);
