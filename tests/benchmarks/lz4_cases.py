@@ -8,6 +8,7 @@ from tests.benchmarks.harness import ON_CPU, Figure, benchmark
 from tests.benchmarks.lz4_speed import GIB, VPPACC, require_host_codec, speed_figure, threaded_tool
 from tests.benchmarks.silesia import silesia
 from tests.filters.lz4.samples import python_lz4, skippable
+from tests.filters.lz4.tables import table
 from vppacc.filters import lz4
 
 FRAMES = {
@@ -25,7 +26,7 @@ def lz4_small_frames(bench):
     require_host_codec()
     tool = threaded_tool()
     count = bench.size(20_000, toy=50)
-    lines = [b"%08d INFO a request was served in %3d ms, " % (n, n % 977) * 2 for n in range(count)]
+    lines = table("json", 400 * count).splitlines()[:count]
     packed, output = bench.folder / "log.lz4", bench.folder / "log"
     with lz4.Decompressor("cpu") as acc:
         for name, make in FRAMES.items():

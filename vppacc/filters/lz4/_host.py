@@ -18,6 +18,7 @@ from vppacc.filters.lz4._table import BAD_BLOCK, BAD_CHECKSUM, BAD_ROW, LARGEST_
 # A loop in Python needs no compiler, and its cost does not show if the blocks are few or large.
 _FEW_BLOCKS = 16
 _LARGE_BLOCK = 32 << 10
+_USUAL_EXPANSION = 16  # few blocks hold more than this many times their size
 
 
 @functools.cache
@@ -76,7 +77,9 @@ def decompress(
 ) -> NDArray[np.int64]:
     statuses = np.empty(len(table), np.int64)
     decode = _liblz4().LZ4_decompress_safe
-    are_many_and_small = len(table) > max(_FEW_BLOCKS, table[:, 3].sum() // _LARGE_BLOCK)
+    # A small frame does not say what its block holds, so its room is far larger than that.
+    work = np.minimum(table[:, 3], _USUAL_EXPANSION * (table[:, 1] & ~UNCOMPRESSED)).sum()
+    are_many_and_small = len(table) > max(_FEW_BLOCKS, work // _LARGE_BLOCK)
     if are_many_and_small and (loop := _native_loop()):
         address = ctypes.cast(decode, ctypes.c_void_p).value
         loop(1, 1, (address, source, len(source), table, len(table), target, len(target), statuses))
