@@ -11,9 +11,8 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 # version of cuda-bindings than the stand-in does. With TORCH= it is left out, and its tests skip.
 TORCH ?= torch==2.13.0
 
-# test-oldest leaves CuPy out, which would rule out NumPy 1. WITH=stand-in, or a card's extra, adds it.
-OLDEST := $(VENV)-oldest$(if $(WITH),-$(WITH))
-EXTRAS := arrow,cluster,hdf5,nvtx,plot,testing,zarr
+OLDEST := $(VENV)-oldest
+ALL_EXTRAS := arrow,cluster,hdf5,nvtx,plot,testing,zarr,$(or $(GPU_EXTRA),stand-in)
 
 # The name reaches the demo through the environment, so that no shell reads it.
 unexport FILE
@@ -65,5 +64,5 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 $(OLDEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/python -m pip install -q uv pytest pytest-timeout pytest-xdist $(if $(TORCH),'$(TORCH)')
-	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e '.[$(EXTRAS)$(WITH:%=,%)]'
+	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e '.[$(ALL_EXTRAS)]'
 	touch $@
