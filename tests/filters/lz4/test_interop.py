@@ -2,10 +2,11 @@
 
 import io
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from tests.filters.lz4 import samples
+from tests.filters.lz4 import samples, tables
 from tests.filters.lz4.samples import KIB, STORED, converted, header, mixed, tool, word
 from vppacc.filters import lz4
 
@@ -59,6 +60,15 @@ def test_others_read_ours(compressor, reader):
     inputs = [DATA, *(b"a" * size for size in edges)]
     frames = [converted(compressor, data) for data in inputs]
     assert [READERS[reader](frame) for frame in frames] == inputs
+
+
+def test_the_tool_reads_blocks_that_are_crowded_with_matches(compressor):
+    """Words of four bytes, in any order, give as many matches as a window can hold."""
+    chance = np.random.default_rng(0)
+    words = chance.choice(chance.integers(2**32, size=200, dtype=np.uint32), 20_000).tobytes()
+    rows = [tables.table(form, 70 * KIB) for form in tables.FORMS]
+    for data in words, *(words[:size] for size in range(2000, 2040)), *rows:
+        assert tool("-d", data=converted(compressor, data)) == data
 
 
 @pytest.mark.parametrize("writer", WRITERS)
