@@ -54,11 +54,23 @@ def test_several_batches_of_each_format_are_read_in_place(device, opener, option
     assert_read(device, serialized(batches, opener, **options), batches, in_place=True)
 
 
-@pytest.mark.parametrize("around", [lambda s: s + b"slack", lambda s: s[:-8]])
+@pytest.mark.parametrize("change", [lambda s: s + b"slack", lambda s: s[:-8]])
 @OPENERS
-def test_data_need_not_end_where_its_buffer_does(device, opener, around):
-    stream = around(serialized([every_layout()], opener))
+def test_data_need_not_end_where_its_buffer_does(device, opener, change):
+    stream = change(serialized([every_layout()], opener))
     assert_read(device, stream, [every_layout()], in_place=True)
+
+
+@pytest.mark.parametrize("slack", range(5))
+def test_the_short_end_mark_of_a_legacy_stream_may_have_any_slack_after_it(slack):
+    stream = serialized([every_layout()], use_legacy_format=True) + b"?" * slack
+    assert_read("emu", stream, [every_layout()], in_place=True)
+
+
+def test_run_ends_are_read_in_place_at_any_depth(device):
+    runs = pa.RunEndEncodedArray.from_arrays([1, 2], ["a", None])
+    batch = around(pa.StructArray.from_arrays([runs, runs], ["first", "second"]))
+    assert_read(device, serialized([batch]), [batch], in_place=True)
 
 
 @pytest.mark.parametrize("compression", [None, "lz4"])
