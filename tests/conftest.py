@@ -31,6 +31,7 @@ settings.load_profile("vppacc")
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu: needs a card; the stand-in will not do")
     config.addinivalue_line("markers", "installed: needs vppacc's metadata, which a checkout lacks")
+    config.addinivalue_line("filterwarnings", "error::vppacc.EmulationWarning")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -10,7 +10,7 @@ from hypothesis import find, given
 from hypothesis import strategies as st
 
 import vppacc as vpp
-from tests.support import ROOT, run_python
+from tests.support import HAS_CUPY, ROOT, run_python
 from vppacc.testing import Schedule, batches, check, schedules
 
 INTEGERS = batches(np.int32, max_size=70)
@@ -109,6 +109,22 @@ def test_an_output_that_the_kernel_leaves_unwritten_is_caught_on_emu():
         accelerator(all_but_first), np.zeros_like, batches(), work=work, devices="emu"
     )
     assert "165" in report
+
+
+@pytest.mark.skipif(not HAS_CUPY, reason="needs NVRTC")
+@pytest.mark.filterwarnings("ignore::vppacc.EmulationWarning")
+def test_a_kernel_that_a_gpu_would_refuse_is_caught_even_if_it_has_run_before():
+    add = vpp.Kernel("__global__ void add(long long* sum) { atomicAdd(sum, 1); }", "add")
+
+    def one(_):
+        total = np.zeros(1, np.int64)
+        add(1, 1, (total,))
+        return total[0]
+
+    with accelerator(one)("emu") as acc:
+        assert acc.submit(None).result() == 1
+    report = failure_of(accelerator(one), lambda _: 1, st.none(), devices="emu")
+    assert "kernel add would not compile for a GPU" in report
 
 
 def test_a_kernels_exception_is_raised_with_its_case():

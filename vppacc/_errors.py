@@ -22,7 +22,7 @@ class CompileError(Error):
 
 
 class EmulationWarning(RuntimeWarning):
-    """The `emu` device has seen a kernel make a mistake that other devices would not report."""
+    """The `emu` device has seen a mistake in a kernel, which would fail or differ on a GPU."""
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -26,6 +26,8 @@ class Kernel:
     It is compiled for each device at its first launch there: by NVRTC for a GPU, and by the host's
     C++ compiler for `cpu` and `emu`. Call the object to launch it. It can be pickled.
 
+    On `emu`, a kernel that a GPU would refuse still runs, but gives an `EmulationWarning`.
+
     Args:
         source: The CUDA C++ text.
         name: The function's name, or a template instance such as `"scale<float>"`.

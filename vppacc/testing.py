@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -166,8 +168,9 @@ def check(
         max_examples: The most cases to draw for each device.
 
     Raises:
-        AssertionError: A result differs. The case is shrunk first, and a note on the error names
-            its device, schedule and inputs. An accelerator's own error gets the same note.
+        AssertionError: A result differs, or `emu` gives an `EmulationWarning`. The case is shrunk
+            first, and a note on the error names its device, schedule and inputs. An accelerator's
+            own error gets the same note.
         ValueError: `devices` is empty.
 
     Example:
@@ -189,7 +192,7 @@ def check(
         expected = [reference(*_arguments(each)) for each in copy.deepcopy(drawn)]
         for schedule in drawn_schedule, crowded:
             try:
-                with schedule.build(accelerator, device) as acc:
+                with _failing_on_warnings(), schedule.build(accelerator, device) as acc:
                     actual = list((work or _map)(acc, copy.deepcopy(drawn)))
                 _assert_same(actual, expected, "results", rtol, atol)
             except Exception as error:
@@ -200,6 +203,16 @@ def check(
     cases = st.tuples(schedules(max_ncu=most_units), runs)
     for device in devices:
         _search(partial(trial, device), cases, max_examples)
+
+
+@contextlib.contextmanager
+def _failing_on_warnings() -> Iterator[None]:
+    """Turn what `emu` warns of, on any thread, into a failed assertion."""
+    with warnings.catch_warnings(action="error", category=vpp.EmulationWarning):
+        try:
+            yield
+        except vpp.EmulationWarning as warning:
+            raise AssertionError(str(warning)) from warning
 
 
 def _most_units(accelerator: Callable[..., vpp.VPP_ACC]) -> int:

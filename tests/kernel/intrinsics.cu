@@ -1,4 +1,4 @@
-typedef unsigned long long uint64_t;  // as sources for NVRTC do, which has no <stdint.h>
+typedef unsigned long long uint64_t;  // as many sources for NVRTC do
 
 static_assert(sizeof(uint4) == 16 && alignof(uint4) == 16 && alignof(double4) == 16, "");
 static_assert(sizeof(float3) == 12 && alignof(float3) == 4 && alignof(float2) == 8, "");

@@ -45,6 +45,13 @@ def test_a_name_that_the_source_lacks(bench):
         vpp.Kernel(ANSWER, "question", options=["-DANSWER=1"]).compile()
 
 
+@pytest.mark.parametrize("header", ["<cub/block/block_reduce.cuh>", '"my header.h"'])
+def test_a_header_that_the_host_lacks(header):
+    message = rf"includes {header[1:-1]}, a header that the host lacks.*#ifdef __CUDA_ARCH__"
+    with pytest.raises(vpp.CompileError, match=message):
+        answer(f"#include {header}\n{ANSWER}")
+
+
 def test_a_function_that_is_only_declared():
     with pytest.raises(vpp.CompileError, match="missing"):
         answer("__device__ int missing();" + ANSWER, ["-DANSWER=missing()"])
@@ -62,6 +69,12 @@ def test_options_that_change_the_source_pass_and_the_rest_do_not():
     options += ["--std=c++14", "-arch=sm_90", "--maxrregcount=32", "-default-device", "-G"]
     source = "#ifndef OFF\n" + ANSWER.replace("{", "{ assert(false);") + "\n#endif"
     assert answer(source, options) == 42
+
+
+def test_a_macro_may_have_a_name_that_our_headers_use(bench):
+    source = "#include <cuda_fp16.h>\n#include <cmath>\n" + ANSWER
+    kernel = vpp.Kernel(source, "answer", options=["-DT=half", "-DANSWER=T(40) + T(2)"])
+    assert bench.run(kernel, 1, 1, np.zeros(1, np.int32))[0] == 42
 
 
 def test_a_source_may_use_the_hosts_headers_and_half_precision():

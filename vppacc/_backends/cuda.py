@@ -36,7 +36,7 @@ from vppacc._backends.interface import (
     checked_event,
 )
 from vppacc._errors import CompileError, DeviceError, Error, OutOfMemory
-from vppacc._simt import Signature, probed_codes, with_probe
+from vppacc._simt import Signature, for_nvrtc, probed_codes
 
 T = TypeVar("T")
 
@@ -467,8 +467,8 @@ class CudaBackend(Backend):
         return None
 
     def compile(self, source: str, name: str, options: Sequence[str]) -> Launcher:
-        code, probe = with_probe(source, name)
-        module = cupy.RawModule(code=code, options=tuple(options), name_expressions=[name, probe])
+        code, options, probe = for_nvrtc(source, name, options)
+        module = cupy.RawModule(code=code, options=options, name_expressions=[name, probe])
         try:
             function = self.call(module.get_function, name)
         except cupy.cuda.compiler.CompileException as error:

@@ -168,7 +168,9 @@ class EmuBackend(CpuBackend):
         stream._enqueue(partial(ctypes.memmove, target, source, nbytes))
 
     def compile(self, source: str, name: str, options: Sequence[str]) -> Launcher:
-        run = super().compile(source, name, options)
+        from vppacc._simt.checked import CheckedKernel  # not every program has a `Kernel`
+
+        run = CheckedKernel(source, name, options)
 
         def launch(grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_mem: int) -> None:
             if stream := current_stream():

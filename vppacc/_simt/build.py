@@ -24,8 +24,8 @@ _FLAGS = (
     "-fno-math-errno",
     "-w",
     "-Wno-narrowing",  # an error to GCC, and a warning to NVRTC
-    # Some distributions turn on shadow stacks, which fibers would break.
-    *(["-fcf-protection=none"] if os.uname().machine == "x86_64" else []),
+    # Some distributions turn on shadow stacks, which fibers would break. x86.s uses the red zone.
+    *(["-fcf-protection=none", "-mno-red-zone"] if os.uname().machine == "x86_64" else []),
 )
 # The lines of /proc/cpuinfo that decide what -march=native means, on x86-64 and on Arm.
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ")
@@ -89,7 +89,7 @@ def _environment() -> tuple[object, ...]:
                 break
             if line.startswith(_PROCESSOR_FIELDS):
                 processor.append(line)
-    prelude = cache.digest(*(header.read_bytes() for header in sorted(INCLUDE.rglob("*.h"))))
+    prelude = cache.digest(*(header.read_bytes() for header in sorted(INCLUDE.rglob("*.[hs]"))))
     return processor, os.confstr("CS_GNU_LIBC_VERSION"), prelude
 
 

@@ -30,10 +30,12 @@ _word_at = ctypes.c_uint64.from_address
 _OBJECT_HEADER_BYTES = object.__basicsize__
 
 
-def compile_kernel(source: str, name: str, options: Sequence[str]) -> HostKernel:
+def compile_kernel(
+    source: str, name: str, options: Sequence[str], extra_flags: Sequence[str] = ()
+) -> HostKernel:
     """Build the `__global__` function `name` for this processor, or raise `CompileError`."""
     files, flags = translate(source, file_name(name), options, {"simt_kernel": name})
-    return HostKernel(load_library(files, flags), "simt_kernel", name)
+    return HostKernel(load_library(files, [*flags, *extra_flags]), "simt_kernel", name)
 
 
 class HostKernel:
@@ -43,6 +45,7 @@ class HostKernel:
         export = ctypes.addressof(ctypes.c_uint64.in_dll(library, symbol))  # `Export` in export.h
         self._entry, count = (ctypes.c_uint64 * 2).from_address(export)
         codes = (ctypes.c_uint64 * count).from_address(export + 16)
+        self.library = library
         self._name = name
         self._signature = Signature(name, codes, np.ndarray, _address_of)
         formats = [_format(parameter) for parameter in self._signature.parameters]

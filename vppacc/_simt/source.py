@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+NVRTC_INCLUDE = Path(__file__).with_name("nvrtc_include")
 
 # Patterns are compiled only where they are needed: that takes as long as a cache hit does.
 _QUALIFIERS = r"(?:(?:const|volatile|__device__)\s+)*"
@@ -14,6 +17,7 @@ _DYNAMIC_SHARED = (
     r"(?P<type>[^;\[]*?)(?P<name>\w+)\s*\[\s*\](?P<rows>[^;]*);"
 )
 _STATIC_SHARED = rf"\bstatic(\s+{_QUALIFIERS}__shared__)\b|\b(__shared__\s+)static\b"
+_TYPE_HEADERS = ("cuda_fp16.h", "cuda_bf16.h", "cuComplex.h")
 # Only these options change what a source means; the others tune GPU code.
 _SHORT_OPTIONS = {
     "--define-macro": "-D",
@@ -37,14 +41,9 @@ def translate(
 
     The source keeps its line numbers and has a file to itself, `name`, so that errors quote it.
     """
-    flags, macros, headers = [], [], ["<assert.h>"]
-    for option, value in _parse(options):
-        if option == "-D":  # after the prelude, which a macro such as T would break
-            macro, equals, text = value.partition("=")
-            macros.append(f"#define {macro} {text if equals else 1}")
-        elif option == "-U":
-            macros.append(f"#undef {value}")
-        elif option == "-include":
+    flags, headers = [], ["<assert.h>"]
+    for option, value in parse_options(options):
+        if option == "-include":
             headers.append(f'"{os.path.abspath(value) if os.path.exists(value) else value}"')
         elif option == "-I" and not _is_toolkit(value):
             flags.append(f"-I{os.path.abspath(value)}")
@@ -52,7 +51,11 @@ def translate(
             flags.append("-std=gnu++20")
     lines = [
         "#include <simt/cuda.h>",
-        *macros,
+        # Our own headers come before any macro, since one such as T would break them.
+        "#ifndef SIMT_CORE_ONLY",
+        *(f"#include <{header}>" for header in _TYPE_HEADERS if header in source),
+        "#endif",
+        *(line for _, line in macros_of(options)),
         *(f"#include {header}" for header in [*headers, f'"{name}"']),
         *(f"SIMT_EXPORT({symbol}, {kernel})" for symbol, kernel in exports.items()),
     ]
@@ -62,7 +65,18 @@ def translate(
     return {"launch.cpp": "\n".join(lines) + "\n", name: source + "\n"}, flags
 
 
-def _parse(options: Sequence[str]) -> Iterator[tuple[str, str]]:
+def macros_of(options: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The name of each macro that an option defines or removes, and a directive that does so."""
+    for option, value in parse_options(options):
+        macro, equals, text = value.partition("=")
+        if option == "-D":
+            yield macro.partition("(")[0], f"#define {macro} {text if equals else 1}"
+        elif option == "-U":
+            yield macro, f"#undef {macro}"
+
+
+def parse_options(options: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The short form and the value of each option that changes what a source means."""
     remaining = iter(options)
     for option in remaining:
         if found := re.fullmatch(_OPTION, option):
@@ -70,8 +84,10 @@ def _parse(options: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _is_toolkit(folder: str) -> bool:
-    """CUDA's own headers would clash with the prelude."""
-    return os.path.exists(os.path.join(folder, "cuda_runtime_api.h"))
+    """CUDA's own headers would clash with the prelude, and ours for NVRTC with the host's."""
+    return folder == str(NVRTC_INCLUDE) or os.path.exists(
+        os.path.join(folder, "cuda_runtime_api.h")
+    )
 
 
 def _point_at_dynamic_shared(found: re.Match[str]) -> str:

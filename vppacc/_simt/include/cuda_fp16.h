@@ -1,35 +1,34 @@
-// Half precision. Arithmetic goes through float. On x86-64, _Float16 needs GCC 12 or Clang 15.
+// Half precision. On x86-64, _Float16 needs GCC 12 or Clang 15.
 #pragma once
 
+namespace simt {
+struct half_format {
 #if defined(__aarch64__)
-using simt_half = __fp16;
+  using Native = __fp16;
 #else
-using simt_half = _Float16;
+  using Native = _Float16;
 #endif
-
-struct __half_raw {
-  unsigned short x;
+  template <class T> static unsigned short encode(T x) {
+    return bit_cast<unsigned short>(Native(x));
+  }
+  static float decode(unsigned short bits) { return bit_cast<Native>(bits); }
 };
+}  // namespace simt
 
-struct __half {
-  simt_half value;
-  __half() = default;
-  __half(__half_raw raw) : value(simt::bit_cast<simt_half>(raw)) {}
-  template <class T, class = simt::If<simt::is_number<T>, void>> __half(T x) : value(x) {}
-  operator float() const { return value; }
-  operator __half_raw() const { return simt::bit_cast<__half_raw>(value); }
-};
+#define SIMT_NAMED(before, after) before##half##after
+#define SIMT_TYPE(after) __half##after
+#include "simt/narrow.h"
 using half = __half;
 
-inline half __float2half(float x) { return x; }
-inline half __float2half_rn(float x) { return x; }
-inline half __double2half(double x) { return x; }
-inline float __half2float(half x) { return x; }
-inline half __ushort_as_half(unsigned short x) { return __half_raw{x}; }
-inline unsigned short __half_as_ushort(half x) { return __half_raw(x).x; }
+#ifndef SIMT_CORE_ONLY
+using half2 = __half2;
+inline half2 __half2half2(half x) { return {x, x}; }
 
-inline half __hadd(half a, half b) { return float(a) + float(b); }
-inline half __hsub(half a, half b) { return float(a) - float(b); }
-inline half __hmul(half a, half b) { return float(a) * float(b); }
-inline half __hdiv(half a, half b) { return float(a) / float(b); }
-inline half __hfma(half a, half b, half c) { return double(a.value) * b + c; }
+#define CUDART_ZERO_FP16 __ushort_as_half(0x0000)
+#define CUDART_NEG_ZERO_FP16 __ushort_as_half(0x8000)
+#define CUDART_MIN_DENORM_FP16 __ushort_as_half(0x0001)
+#define CUDART_ONE_FP16 __ushort_as_half(0x3C00)
+#define CUDART_MAX_NORMAL_FP16 __ushort_as_half(0x7BFF)
+#define CUDART_INF_FP16 __ushort_as_half(0x7C00)
+#define CUDART_NAN_FP16 __ushort_as_half(0x7FFF)
+#endif

@@ -61,11 +61,13 @@ namespace simt {
 template <class T> constexpr bool is_float = is_one_of<T, float, double>;
 template <class T> constexpr bool is_number = Kind<T>::value != 'V';
 
-// A GPU's conversions saturate, and turn NaN to zero.
-template <class Integer> SIMT_INLINE Integer saturate(double x) {
+// A GPU's conversions saturate. A NaN gives zero, or only the top bit if either type has 64 bits.
+template <class Integer, class Float> SIMT_INLINE Integer saturate(Float x) {
   constexpr bool is_signed = Integer(-1) < 0;
   constexpr Integer highest = ~0ull >> (64 - 8 * sizeof(Integer) + is_signed), lowest = ~highest;
-  return x != x ? 0 : x <= lowest ? lowest : x >= double(highest) ? highest : Integer(x);
+  constexpr Integer top_bit = 1ull << (8 * sizeof(Integer) - 1);
+  if (x != x) return sizeof(Float) == 8 || sizeof(Integer) == 8 ? top_bit : 0;
+  return x <= Float(lowest) ? lowest : x >= Float(highest) ? highest : Integer(x);
 }
 }  // namespace simt
 

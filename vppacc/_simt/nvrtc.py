@@ -1,0 +1,85 @@
+"""Compiles a kernel with NVRTC as CuPy would, but with no GPU, and without importing CuPy."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from vppacc._simt.source import file_name
+
+_ARCHITECTURE = "sm_90"  # an H100, so that a kernel may use recent features
+_MAX_LOG_LINES = 30
+_CUPY_INCLUDES = ("cupy/_cccl/cub", "cupy/_cccl/thrust", "cupy/_cccl/libcudacxx", "")
+
+
+class NotInstalled(Exception):
+    """NVRTC is missing, or a header that a machine with a GPU might have."""
+
+
+class Build(NamedTuple):
+    errors: str | None = None
+    most_threads: int | None = None
+    """The largest block that the kernel's `__launch_bounds__` allow."""
+
+
+class Nvrtc:
+    """The installed library, at `path`."""
+
+    def __init__(self) -> None:
+        try:
+            pathfinder = importlib.import_module("cuda.pathfinder")
+            self.path = str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+        except (ImportError, RuntimeError) as error:
+            raise NotInstalled from error
+        self._library = ctypes.CDLL(self.path)
+        toolkit = pathfinder.find_nvidia_header_directory("cudart")
+        bundled = _cupy_includes()
+        self._includes = [f"-I{folder}" for folder in (*bundled, toolkit) if folder]
+        self._has_all_headers = bool(bundled and toolkit)
+
+    def build(self, code: str, name: str, options: Sequence[str]) -> Build:
+        """Compile `code` for its kernel `name`, and keep only what was learned."""
+        # For a real architecture NVRTC also assembles the PTX, which is what checks shared memory.
+        options = [*options, *self._includes, f"-arch={_ARCHITECTURE}", "-w"]
+        arguments = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+        library, program, symbol = self._library, ctypes.c_void_p(), ctypes.c_char_p()
+        file = file_name(name).encode()
+        library.nvrtcCreateProgram(ctypes.byref(program), code.encode(), file, 0, None, None)
+        try:
+            library.nvrtcAddNameExpression(program, name.encode())
+            if library.nvrtcCompileProgram(program, len(arguments), arguments):
+                return self._failure(self._output(program, "ProgramLog"))
+            library.nvrtcGetLoweredName(program, name.encode(), ctypes.byref(symbol))
+            entry = (symbol.value or b"").decode()
+            return Build(most_threads=_launch_bound(self._output(program, "PTX"), entry))
+        finally:
+            library.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def _failure(self, log: str) -> Build:
+        if "cannot open source file" in log and not self._has_all_headers:
+            raise NotInstalled
+        return Build("\n".join(log.strip().splitlines()[:_MAX_LOG_LINES]))
+
+    def _output(self, program: ctypes.c_void_p, kind: str) -> str:
+        size = ctypes.c_size_t()
+        self._library[f"nvrtcGet{kind}Size"](program, ctypes.byref(size))
+        text = ctypes.create_string_buffer(size.value + 1)
+        self._library[f"nvrtcGet{kind}"](program, text)
+        return text.value.decode(errors="replace")
+
+
+def _cupy_includes() -> list[Path]:
+    cupy = importlib.util.find_spec("cupy")
+    if not (cupy and cupy.origin):
+        return []
+    return [Path(cupy.origin).parent / "_core/include" / folder for folder in _CUPY_INCLUDES]
+
+
+def _launch_bound(ptx: str, entry: str) -> int | None:
+    found = re.search(rf"\.entry {re.escape(entry)}\b[^{{]*\.maxntid ([\d, ]+)", ptx)
+    return math.prod(map(int, found[1].split(","))) if found else None

@@ -1,0 +1,1 @@
+// C++ knows bool.

@@ -1,0 +1,87 @@
+"""NVRTC's verdict on a kernel that runs on the host: what a GPU would refuse of it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from vppacc._simt import cache
+from vppacc._simt.nvrtc import NotInstalled, Nvrtc
+from vppacc._simt.nvrtc_input import for_nvrtc
+from vppacc._simt.source import file_name, parse_options
+
+_INCLUDE_LINE = rb'#\s*include\s*["<]([^">\n]+)[">]'
+
+
+class Verdict(NamedTuple):
+    objection: str | None = None
+    """Why NVRTC refuses the kernel, to follow the kernel's name in a sentence."""
+    most_threads: int | None = None
+
+
+def verdict_on(source: str, name: str, options: Sequence[str]) -> Verdict:
+    """NVRTC's verdict, from the cache if possible. Without NVRTC there is no objection."""
+    code, all_options, _ = for_nvrtc(source, name, options)
+    question = repr((code, name, all_options, sys.prefix)).encode()
+    entry = f"{cache.digest(question, *_own_headers(source, options))}.verdict"
+    if stored := cache.read(entry):
+        judge, *answer = json.loads(stored)
+        if judge == _identity(judge[0]):
+            return Verdict(*answer)
+
+    try:
+        nvrtc = Nvrtc()
+        verdict = _judge(nvrtc, code, name, all_options)
+    except NotInstalled:
+        return Verdict()
+    with contextlib.suppress(OSError):  # a read-only or full cache only costs time
+        cache.write(entry, json.dumps([_identity(nvrtc.path), *verdict]).encode())
+    return verdict
+
+
+def _judge(nvrtc: Nvrtc, code: str, name: str, options: Sequence[str]) -> Verdict:
+    strict = nvrtc.build(code, name, options)
+    if strict.errors is None:
+        return Verdict(most_threads=strict.most_threads)
+    # CuPy adds this option, and its headers may rely on it. A kernel's own source should not.
+    lenient = nvrtc.build(code, name, [*options, "--device-as-default-execution-space"])
+    if lenient.errors is not None:
+        return Verdict(f"would not compile for a GPU. NVRTC says:\n{lenient.errors}")
+    if not re.search(rf"^{re.escape(file_name(name))}\(\d+\): error", strict.errors, re.MULTILINE):
+        return Verdict(most_threads=lenient.most_threads)
+    objection = (
+        "has a function or variable without __device__, and compiles for a GPU only through an "
+        "option that CuPy happens to add. Write __device__, or pass that option yourself: "
+        f"-default-device. NVRTC says:\n{strict.errors}"
+    )
+    return Verdict(objection, lenient.most_threads)
+
+
+def _identity(library: str) -> list[object]:
+    """What changes when a library is upgraded or removed."""
+    return [library, os.path.exists(library) and os.path.getmtime(library)]
+
+
+def _own_headers(source: str, options: Sequence[str]) -> list[bytes]:
+    """The user's headers that the source may include. NVRTC does not tell which it has read."""
+    parsed = list(parse_options(options))
+    folders = [Path(value) for option, value in parsed if option == "-I"]
+    first = "".join(f'#include "{value}"\n' for option, value in parsed if option == "-include")
+    headers: dict[Path, bytes] = {}
+    pending = [(Path(), (first + source).encode())]
+    while pending:
+        here, text = pending.pop()
+        for name in re.findall(_INCLUDE_LINE, text):
+            for folder in (here, *folders):
+                with contextlib.suppress(OSError):  # most folders lack it
+                    path = (folder / os.fsdecode(name)).resolve()
+                    if path not in headers:
+                        headers[path] = path.read_bytes()
+                        pending.append((path.parent, headers[path]))
+    return list(headers.values())
