@@ -36,13 +36,6 @@ sys.exit(main())
 """
 
 
-@pytest.fixture(scope="module")
-def lasting(tmp_path_factory):
-    """A cluster for the tests that leave it alive."""
-    with cluster_of(2, tmp_path_factory.mktemp("dask")) as client:
-        yield client
-
-
 @pytest.fixture
 def doomed(tmp_path_factory):
     with cluster_of(1, tmp_path_factory.mktemp("dask")) as client:

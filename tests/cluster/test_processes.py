@@ -17,20 +17,14 @@ from vppacc.filters import lz4
 
 distributed = pytest.importorskip("distributed")
 
-from tests.cluster.servers import PATIENCE_S, cluster_of, wait_until  # noqa: E402
+from tests.cluster.servers import PATIENCE_S, wait_until  # noqa: E402
 from vppacc import cluster  # noqa: E402
 
 
-@pytest.fixture(scope="module")
-def shared_client(tmp_path_factory):
-    with cluster_of(2, tmp_path_factory.mktemp("dask")) as client:
-        yield client
-
-
 @pytest.fixture
-def client(shared_client):
-    shared_client.wait_for_workers(2, timeout=PATIENCE_S)
-    return shared_client
+def client(lasting):
+    lasting.wait_for_workers(2, timeout=PATIENCE_S)
+    return lasting
 
 
 def command(client, name, *args):
