@@ -42,6 +42,12 @@ def test_all_our_headers_go_together(bench):
     assert_values(bench, {"sqrt(x + 4)": 2}, headers=sorted(header.name for header in ours))
 
 
+def test_a_header_may_be_included_by_an_option(bench):
+    source = "__global__ void root(double* out) { *out = std::sqrt(4); }"
+    kernel = vpp.Kernel(source, "root", options=["--pre-include=cmath"])
+    assert bench.run(kernel, 1, 1, np.zeros(1))[0] == 2
+
+
 def integer_limits():
     signed = {"SCHAR": 8, "SHRT": 16, "INT": 32, "LONG": 64, "LLONG": 64, "INTPTR": 64}
     unsigned = {"UCHAR": 8, "USHRT": 16, "UINT": 32, "ULONG": 64, "ULLONG": 64, "SIZE": 64}

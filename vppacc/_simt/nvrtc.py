@@ -13,6 +13,7 @@ from typing import NamedTuple
 from vppacc._simt.source import file_name
 
 _ARCHITECTURE = "sm_90"  # an H100, so that a kernel may use recent features
+_BUILTINS_MISSING = 7  # the status when NVRTC cannot load its second library
 _MAX_LOG_LINES = 30
 _CUPY_INCLUDES = ("cupy/_cccl/cub", "cupy/_cccl/thrust", "cupy/_cccl/libcudacxx", "")
 
@@ -34,10 +35,10 @@ class Nvrtc:
         try:
             pathfinder = importlib.import_module("cuda.pathfinder")
             self.path = str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
-        except (ImportError, RuntimeError) as error:
+            toolkit = pathfinder.find_nvidia_header_directory("cudart")
+        except (ImportError, AttributeError, RuntimeError) as error:  # absent, too old, or no NVRTC
             raise NotInstalled from error
         self._library = ctypes.CDLL(self.path)
-        toolkit = pathfinder.find_nvidia_header_directory("cudart")
         bundled = _cupy_includes()
         self._includes = [f"-I{folder}" for folder in (*bundled, toolkit) if folder]
         self._has_all_headers = bool(bundled and toolkit)
@@ -52,16 +53,17 @@ class Nvrtc:
         library.nvrtcCreateProgram(ctypes.byref(program), code.encode(), file, 0, None, None)
         try:
             library.nvrtcAddNameExpression(program, name.encode())
-            if library.nvrtcCompileProgram(program, len(arguments), arguments):
-                return self._failure(self._output(program, "ProgramLog"))
+            if status := library.nvrtcCompileProgram(program, len(arguments), arguments):
+                return self._failure(status, self._output(program, "ProgramLog"))
             library.nvrtcGetLoweredName(program, name.encode(), ctypes.byref(symbol))
             entry = (symbol.value or b"").decode()
             return Build(most_threads=_launch_bound(self._output(program, "PTX"), entry))
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(program))
 
-    def _failure(self, log: str) -> Build:
-        if "cannot open source file" in log and not self._has_all_headers:
+    def _failure(self, status: int, log: str) -> Build:
+        may_lack_header = "cannot open source file" in log and not self._has_all_headers
+        if status == _BUILTINS_MISSING or may_lack_header:
             raise NotInstalled
         return Build("\n".join(log.strip().splitlines()[:_MAX_LOG_LINES]))
 

@@ -1,6 +1,7 @@
 // NVRTC knows the functions, for `float` and for `double`. This adds the macros, and the
 // overloads that take integers or a mix of types.
 #pragma once
+#include "../include/simt/signature.h"
 
 #define HUGE_VALF __builtin_bit_cast(float, 0x7F800000)
 #define HUGE_VAL ((double)HUGE_VALF)
@@ -30,8 +31,7 @@
   X(pow) X(atan2) X(hypot) X(fmin) X(fmax) X(fdim) X(fmod) X(remainder) X(copysign) X(nextafter)
 
 namespace simt {
-// `double`, if all the types are built-in numbers. `Kind` is from signature.h, which precedes
-// every source.
+// `double`, if the types are built-in numbers.
 template <bool AreNumbers> struct Promotion {};
 template <> struct Promotion<true> { typedef double type; };
 template <class Left, class Right = Left>

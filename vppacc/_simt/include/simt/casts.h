@@ -23,16 +23,17 @@ static __thread const Cast* unlike_cast;
 // `value` does not fit the integer's type.
 SIMT_INLINE bool converts_as_on_a_gpu(const Cast& cast, double value) {
   bool is_signed = cast.to->size & 1;
+  unsigned bits = 1 << cast.to->size / 2;
+#ifdef __clang__
+  if (bits < 32) return false;  // a GPU saturates at 32 bits, and then drops the upper ones
+#endif
   // x86-64 converts to most unsigned types with a signed instruction, which x86.s cannot tell from
   // a signed cast. Arm has unsigned ones, but a mistake should show wherever it is tested.
   if (!is_signed) return value >= 0 && value < 0x1p31;
-#if defined(__x86_64__) && !defined(__clang__)
-  return true;
-#else
-  // Arm and Clang turn every NaN to zero, and a GPU converts to a narrow type through `int`.
-  unsigned bits = 1 << cast.to->size / 2;
-  return value == value ? bits >= 32 : cast.from->size == 32 && bits <= 32;
+#if defined(__aarch64__) || defined(__clang__)
+  if (value != value) return cast.from->size == 32 && bits <= 32;  // they turn every NaN to zero
 #endif
+  return true;
 }
 
 __attribute__((used, no_sanitize("thread"))) static void note_cast(const Cast* cast, Word bits)
