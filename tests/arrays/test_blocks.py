@@ -232,3 +232,9 @@ def test_h5py_and_zarr_are_not_imported_for_other_arrays():
     program = "import sys, numpy; from vppacc import arrays; arrays.open(numpy.ones(1))\n"
     program += "print({'h5py', 'zarr', 'tqdm'} & set(sys.modules))"
     assert run_python("-c", program, stand_in=False).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("dtype", ["m8[s]", "M8[D]", "g", "S3", "u1,f4", "V0"])
+def test_an_empty_block_may_have_a_dtype_that_cupy_cannot_allocate(acc, dtype):
+    items = np.zeros((3, 2), dtype)
+    kit.assert_same(kit.read(acc, arrays.open(items)[:0]), items[:0])

@@ -90,7 +90,8 @@ class Block(vpp.Loadable):
     def unpack(self, data: Any, acc: Any) -> Any:
         """The runtime calls this: see `vpp.Loadable`."""
         if not (reading := self._reading):
-            return acc.xp.empty(self.shape, self.dtype)
+            # CuPy allocates no array of some dtypes, such as times, but lays one over given memory.
+            return acc.xp.ndarray(self.shape, self.dtype, acc.xp.empty(0, np.uint8).data)
         try:
             data = reading.unpack(data, acc)
             data = self._selection.arrange(acc.xp, data, self.dtype.itemsize, reading.is_transposed)
