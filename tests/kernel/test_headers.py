@@ -52,6 +52,7 @@ def integer_limits():
     signed = {"SCHAR": 8, "SHRT": 16, "INT": 32, "LONG": 64, "LLONG": 64, "INTPTR": 64}
     unsigned = {"UCHAR": 8, "USHRT": 16, "UINT": 32, "ULONG": 64, "ULLONG": 64, "SIZE": 64}
     expected = {"INT64_C(1) << 40": 2**40, "UINT32_C(0) - 1": 2**32 - 1, "CHAR_BIT": 8}
+    expected |= {"min(uint64_t(3), sizeof(x))": 3, "max(-1L, int64_t(-2))": -1}
     for bits in (8, 16, 32, 64):
         signed[f"INT{bits}"] = unsigned[f"UINT{bits}"] = bits
         expected |= {f"sizeof(int{bits}_t)": bits // 8, f"uint{bits}_t(-1)": 2**bits - 1}
@@ -86,6 +87,7 @@ HEADERS = {
     "math.h": MATH,
     "cstdint cmath cstddef": STD | MATH | {"offsetof(int4, z)": 8},
     "cuda_runtime.h math_constants.h": CONSTANTS,
+    "cuda_bf16.h": {"half(nv_bfloat16(1.5f))": 1.5, "nv_bfloat16(half(257))": 256},
     "cuComplex.h": {f"round(100 * cuCimag({QUOTIENT}))": 164, "cuCabsf(make_cuComplex(3, 4))": 5},
 }
 
@@ -194,17 +196,19 @@ def test_sixteen_bit_floats_round_after_each_operation(bench, header, item, name
     inputs[0, 0] = NAN
     x, y, z = inputs.T
     pair, flipped = f"{item}2(x, y)", f"make_{name}2(z, x)"
-    lanes = np.arange(32)
+    raw, lanes = f"__{item}_raw", np.arange(32)
     with np.errstate(invalid="ignore"):
         expected = {
             "(x + y) / z - x": (x + y) / z - x,
             "-x * +y": -x * y,
             f"[=] {{ {item} a = x; a += y; a /= z; return ++a; }}()": (x + y) / z + dtype(1),
+            f"[=] {{ volatile {item} a; a = y; return {item}({raw}(a)); }}()": y,
             "__hfma(x, y, z)": (x.astype("f8") * y.astype("f8") + z.astype("f8")).astype(dtype),
             "hsqrt(__habs(x))": np.sqrt(abs(x)),
             "hfloor(y)": np.floor(y),
             "__hmax(x, y)": np.fmax(x, y),
             "__hmin_nan(x, y)": np.minimum(x, y),
+            f"__high2float(__{name}2{name}2(y))": y,
             "x < y": x < y,
             "__hgeu(x, y)": ~(x < y),
             "__hne(x, y)": ~np.isnan(x),

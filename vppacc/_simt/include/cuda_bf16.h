@@ -21,18 +21,5 @@ struct bfloat16_format {
 
 #define SIMT_NAMED(before, after) before##bfloat16##after
 #define SIMT_TYPE(after) __nv_bfloat16##after
+#define SIMT_ALIAS(after) nv_bfloat16##after
 #include "simt/narrow.h"
-using nv_bfloat16 = __nv_bfloat16;
-
-#ifndef SIMT_CORE_ONLY
-using nv_bfloat162 = __nv_bfloat162;
-inline nv_bfloat162 __bfloat162bfloat162(nv_bfloat16 x) { return {x, x}; }
-
-#define CUDART_ZERO_BF16 __ushort_as_bfloat16(0x0000)
-#define CUDART_NEG_ZERO_BF16 __ushort_as_bfloat16(0x8000)
-#define CUDART_MIN_DENORM_BF16 __ushort_as_bfloat16(0x0001)
-#define CUDART_ONE_BF16 __ushort_as_bfloat16(0x3F80)
-#define CUDART_MAX_NORMAL_BF16 __ushort_as_bfloat16(0x7F7F)
-#define CUDART_INF_BF16 __ushort_as_bfloat16(0x7F80)
-#define CUDART_NAN_BF16 __ushort_as_bfloat16(0x7FFF)
-#endif

@@ -15,6 +15,16 @@ SIMT_INTEGERS(64, long long)
 typedef int64_t intptr_t, intmax_t;
 typedef uint64_t uintptr_t, uintmax_t;
 
+// On the host, int64_t is `long` and uint64_t is `size_t`. Here they only have the same sizes.
+#define SIMT_MIXED(name, sign)                                           \
+  __device__ inline sign long long name(sign long a, sign long long b) { \
+    return name((sign long long)a, b);                                   \
+  }                                                                      \
+  __device__ inline sign long long name(sign long long a, sign long b) { return name(b, a); }
+SIMT_MIXED(min, signed) SIMT_MIXED(min, unsigned)
+SIMT_MIXED(max, signed) SIMT_MIXED(max, unsigned)
+#undef SIMT_MIXED
+
 #define INT8_MIN (-128)
 #define INT8_MAX 127
 #define UINT8_MAX 255

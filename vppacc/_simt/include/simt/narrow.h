@@ -1,5 +1,5 @@
-// A float of 16 bits. This is included once for `half` and once for `bfloat16`, with two macros
-// that spell the names: SIMT_TYPE for types, and SIMT_NAMED for functions.
+// A float of 16 bits. This is included once for `half` and once for `bfloat16`, with macros
+// that spell its names: SIMT_TYPE and SIMT_ALIAS for types, and SIMT_NAMED for functions.
 //
 // Arithmetic is done in `float` and then rounded. A float has over twice the digits, so that gives
 // the same result as a single rounding.
@@ -18,14 +18,17 @@ struct SIMT_ONE {
   SIMT_ONE(SIMT_TYPE(_raw) raw) : bits(raw.x) {}
   template <class T, class = simt::If<simt::is_number<T> || __is_same(T, long double), void>>
   SIMT_ONE(T x) : bits(Format::encode(x)) {}
+  template <class Other, class = typename Other::Format, class = void>
+  explicit SIMT_ONE(Other x) : SIMT_ONE(float(x)) {}
   operator float() const { return Format::decode(bits); }
   operator SIMT_TYPE(_raw)() const { return {bits}; }
 
-  // For `volatile` arrays. The two templates leave the type trivial to copy.
-  template <class = void> SIMT_ONE(const volatile SIMT_ONE& other) : bits(other.bits) {}
-  template <class = void> void operator=(SIMT_ONE other) volatile { bits = other.bits; }
-  operator float() const volatile { return Format::decode(bits); }
+  // As in CUDA, a `volatile` one is read and written as its raw bits.
+  operator SIMT_TYPE(_raw)() const volatile { return {bits}; }
+  void operator=(SIMT_TYPE(_raw) raw) volatile { bits = raw.x; }
+  SIMT_ONE& operator=(SIMT_TYPE(_raw) raw) { return *this = SIMT_ONE(raw); }
 };
+using SIMT_ALIAS() = SIMT_ONE;
 
 inline SIMT_ONE SIMT_NAMED(__float2, )(float x) { return x; }
 inline SIMT_ONE SIMT_NAMED(__float2, _rn)(float x) { return x; }
@@ -51,4 +54,5 @@ inline SIMT_ONE __hfma(SIMT_ONE a, SIMT_ONE b, SIMT_ONE c) {
 
 #undef SIMT_ONE
 #undef SIMT_TYPE
+#undef SIMT_ALIAS
 #undef SIMT_NAMED

@@ -12,7 +12,11 @@ struct alignas(4) SIMT_TWO {
   SIMT_TWO(SIMT_TYPE(2_raw) raw) : x(SIMT_TYPE(_raw){raw.x}), y(SIMT_TYPE(_raw){raw.y}) {}
   operator SIMT_TYPE(2_raw)() const { return {x.bits, y.bits}; }
 };
+using SIMT_ALIAS(2) = SIMT_TWO;
 
+#define SIMT_PASTE(left, right) left##right
+#define SIMT_JOIN(left, right) SIMT_PASTE(left, right)  // expands its arguments first
+inline SIMT_TWO SIMT_JOIN(SIMT_NAMED(__, 2), SIMT_NAMED(, 2))(SIMT_ONE x) { return {x, x}; }
 inline SIMT_TWO SIMT_NAMED(make_, 2)(SIMT_ONE x, SIMT_ONE y) { return {x, y}; }
 inline SIMT_TWO SIMT_NAMED(__halves2, 2)(SIMT_ONE x, SIMT_ONE y) { return {x, y}; }
 inline SIMT_TWO SIMT_NAMED(__float2, 2_rn)(float x) { return {x, x}; }
