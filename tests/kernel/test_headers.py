@@ -201,7 +201,8 @@ def test_sixteen_bit_floats_round_after_each_operation(bench, header, item, name
         expected = {
             "(x + y) / z - x": (x + y) / z - x,
             "-x * +y": -x * y,
-            f"[=] {{ {item} a = x; a += y; a /= z; return ++a; }}()": (x + y) / z + dtype(1),
+            f"[=] {{ {item} a; a = {{}}; a += x; a += y; a /= z; return ++a; }}()": (x + y) / z
+            + dtype(1),
             f"[=] {{ volatile {item} a; a = y; return {item}({raw}(a)); }}()": y,
             "__hfma(x, y, z)": (x.astype("f8") * y.astype("f8") + z.astype("f8")).astype(dtype),
             "hsqrt(__habs(x))": np.sqrt(abs(x)),

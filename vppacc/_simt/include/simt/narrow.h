@@ -23,10 +23,11 @@ struct SIMT_ONE {
   operator float() const { return Format::decode(bits); }
   operator SIMT_TYPE(_raw)() const { return {bits}; }
 
-  // As in CUDA, a `volatile` one is read and written as its raw bits.
+  // As in CUDA, a `volatile` one is read and written as its raw bits. The assignments are
+  // templates, so that `x = {}` still means the ordinary one.
   operator SIMT_TYPE(_raw)() const volatile { return {bits}; }
-  void operator=(SIMT_TYPE(_raw) raw) volatile { bits = raw.x; }
-  SIMT_ONE& operator=(SIMT_TYPE(_raw) raw) { return *this = SIMT_ONE(raw); }
+  template <class = void> void operator=(SIMT_TYPE(_raw) raw) volatile { bits = raw.x; }
+  template <class = void> SIMT_ONE& operator=(SIMT_TYPE(_raw) raw) { return *this = SIMT_ONE(raw); }
 };
 using SIMT_ALIAS() = SIMT_ONE;
 
