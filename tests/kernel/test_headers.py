@@ -111,6 +111,13 @@ def test_a_source_keeps_its_own_definitions_of_cudas_names():
     assert out == 42
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_what_only_the_host_allows_of_a_half_keeps_compiling(bench):
+    expected = {"half(3) * 0.5f": 1.5, "[] { half a = 1; a = {}; return a; }()": 0}
+    expected |= {"min(half(1) + half(2), 4.0f)": 3}
+    assert_values(bench, expected, headers=["cuda_fp16.h"])
+
+
 def column(values):
     return [(value,) for value in values]
 
@@ -201,8 +208,7 @@ def test_sixteen_bit_floats_round_after_each_operation(bench, header, item, name
         expected = {
             "(x + y) / z - x": (x + y) / z - x,
             "-x * +y": -x * y,
-            f"[=] {{ {item} a; a = {{}}; a += x; a += y; a /= z; return ++a; }}()": (x + y) / z
-            + dtype(1),
+            f"[=] {{ {item} a = x; a += y; a /= z; return ++a; }}()": (x + y) / z + dtype(1),
             f"[=] {{ volatile {item} a; a = y; return {item}({raw}(a)); }}()": y,
             "__hfma(x, y, z)": (x.astype("f8") * y.astype("f8") + z.astype("f8")).astype(dtype),
             "hsqrt(__habs(x))": np.sqrt(abs(x)),
