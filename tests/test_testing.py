@@ -53,7 +53,8 @@ def test_a_kernel_that_is_wrong_on_one_device_is_caught_there():
         def kernel(self, x):
             return x + (self.device.kind == "emu")
 
-    assert "On emu" in failure_of(Uneven, np.copy, INTEGERS, devices=["cpu", "emu"], max_examples=9)
+    inputs = batches(np.int32, min_size=1)
+    assert "On emu" in failure_of(Uneven, np.copy, inputs, devices=["cpu", "emu"], max_examples=9)
 
 
 class SharedScratch(vpp.VPP_ACC):
