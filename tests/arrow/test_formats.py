@@ -43,8 +43,9 @@ def test_the_streams_of_arrows_own_writer_are_read_in_place_or_uploaded(device, 
     for stream in streams_in(data):
         batches = list(pa.ipc.open_stream(stream))
         assert_read(device, stream, batches, in_place=True)
-        if any(map(len, batches)):
-            assert_read(device, stream, batches, in_place=False, shift=1)
+        shifted = arrow.read_batches(vpp.get_device(device).upload(b"?" + stream)[1:])
+        for ours, theirs in zip(shifted, batches, strict=True):
+            assert_same(ours.to_pyarrow(), theirs)
 
 
 @OPENERS
@@ -180,6 +181,20 @@ def test_big_endian_data_is_uploaded_in_the_devices_order(device):
 def test_buffers_that_are_not_aligned_are_uploaded(device, opener, shift):
     stream = serialized([every_layout()], opener)
     assert_read(device, stream, [every_layout()], in_place=shift == 8, shift=shift)
+
+
+def test_buffers_need_only_the_alignment_of_their_own_items(device):
+    batch = pa.record_batch({"n": pa.array([1, None, 3], "int32"), "s": ["a", "b", "c"]})
+    assert_read(device, serialized([batch]), [batch], in_place=True, shift=4)
+
+
+@pytest.mark.parametrize("lengths", [[1], [90], [100], [100, 100], [100, 3]], ids=str)
+@pytest.mark.parametrize("name", ["n", "a longer name"])
+def test_the_footer_of_an_earlier_file_in_the_same_memory_is_ignored(device, name, lengths):
+    earlier = serialized([pa.record_batch({"n": range(100)})] * 4, pa.ipc.new_file)
+    batches = [pa.record_batch({name: [7] * length}) for length in lengths]
+    file = serialized(batches, pa.ipc.new_file)
+    assert_read(device, file + earlier[len(file) :], batches, in_place=True)
 
 
 def test_a_header_that_is_not_padded_leaves_the_data_usable(device):

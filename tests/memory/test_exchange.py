@@ -18,7 +18,6 @@ from tests.memory.kit import (
     xp_of,
 )
 
-NUMPY = np.lib.NumpyVersion(np.__version__)
 WAYS_OUT = {
     "array": lambda xp, buffer: buffer.array,
     "asarray": lambda xp, buffer: xp.asarray(buffer),
@@ -41,9 +40,7 @@ def test_read_only_memory_that_comes_by_dlpack_is_never_written():
 def test_an_array_is_the_same_memory_and_outlives_the_buffer(dev, way_out):
     with dev.upload(numbers(6).reshape(3, 2)) as buffer, buffer[1:] as rows:
         array = way_out(xp_of(dev), rows)
-        # Before version 2.2.5, whatever NumPy takes by DLPack is read-only.
-        is_frozen = way_out is WAYS_OUT["dlpack"] and NUMPY < "2.2.5"
-        (rows.array if is_frozen else array)[...] += 1
+        array += 1
         assert contents(buffer) == [[0, 1], [3, 4], [5, 6]]
     del buffer, rows
     dev.synchronize()

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vppacc._backends.host import HostArray
+from vppacc._backends.host import HostArray, from_dlpack
 from vppacc._backends.interface import Backend, Event, Stream
 from vppacc._memory.allocation import Allocation
 from vppacc._memory.arguments import plain_dtype
-from vppacc._memory.dlpack import host_view_by_dlpack
 
 _DLPACK_HOST = (1, 3)  # DLPack's codes for ordinary and pinned host memory
 
@@ -39,7 +38,7 @@ def host_array(data: Any) -> HostArray:
     if isinstance(data, np.ndarray):
         array = data
     elif hasattr(data, "__dlpack__"):
-        array = host_view_by_dlpack(data)
+        array = from_dlpack(data)
     elif hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
         array = np.asarray(data)
     else:

@@ -12,13 +12,12 @@ from typing import Any, ClassVar, Literal, NoReturn, Self, SupportsIndex, TypeVa
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from vppacc._backends.host import HostArray
+from vppacc._backends.host import HostArray, from_dlpack
 from vppacc._backends.interface import DeviceArray, Stream
 from vppacc._errors import UsageError
 from vppacc._files.table import FileLike
 from vppacc._memory.arguments import ShapeLike, whole_number
 from vppacc._memory.device import Device
-from vppacc._memory.dlpack import host_view_by_dlpack
 from vppacc._memory.registry import DeviceSpec, get_devices
 from vppacc._runtime import awaiting, bodies, chain, file_ranges, mapping, outputs
 from vppacc._runtime.arrays import is_foreign_array, is_on_host, plain_array
@@ -512,7 +511,7 @@ class VPP_ACC:
                 )
             if not is_on_host(array):
                 return iteration.borrow_from_device(pool, *engine.borrow(array))
-            array = host_view_by_dlpack(array)
+            array = from_dlpack(array)
         array = plain_array(array)
         return iteration.borrow_from_host(pool, array, engine.usable_address(array))
 

@@ -7,6 +7,7 @@ those that Polars writes do not, so a file is read by its footer.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ _EARLY_COMPRESSION = b"ARROW:experimental_compression"  # a key in the headers o
 
 # The fields that are read, by their position in each table.
 _FOOTER_SCHEMA, _FOOTER_DICTIONARIES, _FOOTER_BATCHES = 1, 2, 3
-_MESSAGE_KIND, _MESSAGE_CONTENT = 1, 2
+_MESSAGE_KIND, _MESSAGE_CONTENT, _MESSAGE_BODY_SIZE = 1, 2, 3
 _SCHEMA_IS_BIG_ENDIAN = 0
 _DICTIONARY_BATCH, _DICTIONARY_IS_DELTA = 1, 2
 _BATCH_NODES, _BATCH_COMPRESSION, _BATCH_VIEW_BUFFER_COUNTS = 1, 3, 4
@@ -52,9 +53,19 @@ class Framing(NamedTuple):
 
 def fetch_metadata(shadow: Shadow) -> Framing:
     """Copy all the metadata from the device, or raise `ValueError` or `OSError` for damage."""
+    if shadow.head.startswith(_CONTINUATION) or not _ends_as_a_file(shadow):
+        return _fetch_as_stream(shadow)
+    # In memory that is used again, the footer may be left over from an earlier and longer file.
+    # Its sizes then differ from those in the headers, which some versions of pyarrow overlook.
+    with contextlib.suppress(ValueError, OSError):
+        return _fetch_by_footer(shadow, checks_sizes=True)
+    with contextlib.suppress(ValueError, OSError):
+        return _fetch_as_stream(shadow)
+    return _fetch_by_footer(shadow, checks_sizes=False)
+
+
+def _fetch_as_stream(shadow: Shadow) -> Framing:
     head = shadow.head
-    if not head.startswith(_CONTINUATION) and _ends_as_a_file(shadow):
-        return Framing(None, _fetch_by_footer(shadow))
     if not head.startswith(_FILE_MAGIC):
         return Framing(0, _any_needs_decoding(_stream_headers(shadow, 0)))
     # A file that does not fill its buffer can still be read as a stream. Only that stream's end
@@ -64,7 +75,10 @@ def fetch_metadata(shadow: Shadow) -> Framing:
         headers = _stream_headers(shadow, start, needs_end_mark=True)
         return Framing(start, _any_needs_decoding(headers))
     except (ValueError, OSError) as error:
-        raise ValueError("it starts as an IPC file, but does not end in a footer") from error
+        raise ValueError(
+            "it starts as an IPC file, but does not end in a footer. If the file is shorter than "
+            "the buffer, slice the buffer to its size"
+        ) from error
 
 
 def _ends_as_a_file(shadow: Shadow) -> bool:
@@ -72,15 +86,22 @@ def _ends_as_a_file(shadow: Shadow) -> bool:
     return start > 0 and shadow.fetch(start, len(_FILE_MAGIC)) == _FILE_MAGIC
 
 
-def _fetch_by_footer(shadow: Shadow) -> bool:
-    """Fetch a file's footer and the headers that it lists. Return whether it needs decoding."""
+def _fetch_by_footer(shadow: Shadow, checks_sizes: bool) -> Framing:
+    """Fetch a file's footer and the headers that it lists."""
+
+    def header_of(block: tuple[int, ...]) -> bytes:
+        start, header_size, body_size = block
+        header = shadow.fetch(start, header_size).removeprefix(_CONTINUATION)[_WORD:]
+        if checks_sizes and Table(header).number(_MESSAGE_BODY_SIZE, "<q") != body_size:
+            raise ValueError("its footer does not match its messages")
+        return header
+
     end = shadow.nbytes - len(_FILE_MAGIC) - _WORD
     size = _signed(shadow.fetch(end, _WORD))
     footer = Table(shadow.fetch(end - size, size))
     blocks = footer.records(_FOOTER_DICTIONARIES, _BLOCK) + footer.records(_FOOTER_BATCHES, _BLOCK)
-    framed = (shadow.fetch(start, size) for start, size, _ in blocks)
-    headers = (header.removeprefix(_CONTINUATION)[_WORD:] for header in framed)
-    return _any_needs_decoding(headers) or _is_big_endian(footer.table(_FOOTER_SCHEMA))
+    needs_decoding = _any_needs_decoding(map(header_of, blocks))
+    return Framing(None, needs_decoding or _is_big_endian(footer.table(_FOOTER_SCHEMA)))
 
 
 def _stream_headers(shadow: Shadow, position: int, needs_end_mark: bool = False) -> Iterator[bytes]:

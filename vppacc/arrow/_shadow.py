@@ -66,9 +66,13 @@ class Shadow:
         """Return where a buffer that pyarrow found in the shadow starts, or raise `NotInPlace`."""
         if (offset := self.offset_of(buffer.address)) is None:
             raise NotInPlace("pyarrow had to copy its buffers")
-        if offset % _ALIGNMENT != self._first_aligned:
-            raise NotInPlace("its buffers are not aligned")
         return offset
+
+    def skew_of(self, buffer: pa.Buffer | None) -> int:
+        """Return how many bytes a buffer starts after an address that suits every type of item."""
+        if buffer is None or not buffer.size:
+            return 0
+        return (self.start_of(buffer) - self._first_aligned) % _ALIGNMENT
 
     def on_device(self, buffer: pa.Buffer | None) -> vpp.DeviceBuffer | None:
         """Return the real bytes of a buffer that pyarrow found in the shadow."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 import vppacc as vpp
 from vppacc.arrow import _c_device, _layouts, _retyping
-from vppacc.arrow._shadow import Shadow
+from vppacc.arrow._shadow import NotInPlace, Shadow
 
 _LARGE_OFFSETS = (pa.types.is_large_list, pa.types.is_large_binary, pa.types.is_large_string)
 _SMALL_OFFSETS = (pa.types.is_list, pa.types.is_map, pa.types.is_binary, pa.types.is_string)
@@ -57,6 +57,10 @@ class DeviceColumn:
         self._storage_type = kind = layout.type
         own = layout.buffers()[: kind.num_buffers if kind.num_fields else None]
         self._buffers = [shadow.on_device(buffer) for buffer in own]
+        if len(own) > 1 and (skew := shadow.skew_of(own[1])):
+            dtypes = _item_dtype(kind), self._offset_dtype()
+            if any(dtype is not None and skew % dtype.alignment for dtype in dtypes):
+                raise NotInPlace("its buffers are not aligned")
         self._children: list[DeviceColumn] = []
         self._dictionary: DeviceColumn | None = None
         if kind.num_fields:
