@@ -137,8 +137,36 @@ def test_casts_are_right_whichever_instructions_the_compiler_picks(bench, monkey
     for source, dtype in FLOATS.items():
         values = np.tile(edge_values(dtype), 5)
         assert cast(bench, source, "int", values) == [as_in_ptx(x, np.int32) for x in values]
+        assert cast(bench, source, "long long", values) == [as_in_ptx(x, np.int64) for x in values]
         large = [2**31, 2**63, 2**63 + 2**62] * 20
         assert cast(bench, source, "unsigned long long", dtype(large)) == large
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64's intrinsics")
+def test_the_processors_own_intrinsics_keep_their_results():
+    source = """#include <immintrin.h>
+    __global__ void k(const float* x, int* out) {
+      _mm_storeu_si128((__m128i*)out, _mm_cvttps_epi32(_mm_loadu_ps(x)));
+    }"""
+    out = np.zeros(4, np.int32)
+    vpp.Kernel(source, "k")(1, 1, (np.float32([1.5, 3e9, -3e9, math.nan]), out))
+    assert out.tolist() == [1, -(2**31), -(2**31), -(2**31)]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64's intrinsics")
+def test_emu_warns_of_a_signed_cast_beside_intrinsics_but_blames_no_later_launch():
+    source = """#ifndef __CUDA_ARCH__
+    #include <immintrin.h>
+    #endif
+    __global__ void k(float x, bool traps, int* out) { *out = x; if (traps) __trap(); }"""
+    kernel, out = vpp.Kernel(source, "k"), np.zeros(1, np.int32)
+    with vpp.get_device("emu").create_stream():
+        with pytest.warns(vpp.EmulationWarning, match="may give another value"):
+            kernel(1, 1, (3e9, False, out))
+        with pytest.raises(vpp.DeviceError):
+            kernel(1, 1, (3e9, True, out))
+        kernel(1, 1, (3.0, False, out))
+    assert out[0] == 3
 
 
 @pytest.mark.parametrize("device", ["emu"])

@@ -59,6 +59,12 @@ def test_a_kernel_may_ask_for_unmarked_helpers(bench):
     assert bench.run(asking, 1, 1, np.zeros(2, np.int32))[0].tolist() == [42, 2]
 
 
+def test_an_unmarked_helper_in_a_header_is_noticed(tmp_path):
+    (tmp_path / "helper.h").write_text(HELPER)
+    with pytest.warns(vpp.EmulationWarning, match="without __device__"):
+        run(kernel('#include "helper.h"', "out[1] = twice(1)", [f"-I{tmp_path}"]))
+
+
 def test_the_path_for_gpus_is_judged_with_the_libraries_that_a_gpu_has():
     headers = ["cstdint", "cfloat", "climits", "cmath", "cub/block/block_reduce.cuh"]
     headers += ["cooperative_groups.h", "cuda/std/cstdint", "cupy/complex.cuh"]

@@ -13,7 +13,9 @@ from functools import partial
 _DIVISION = re.compile(r"^\t(i?div)([bwlq])\t([^#\n]+)", re.MULTILINE)
 _WIDE_DIVISION = re.compile(r"^\t(?:call|jmp)q?\t\*?__u?(?:div|mod|divmod)ti[34]\b", re.MULTILINE)
 _CONVERSION = re.compile(r"^\t((v?)cvtts([sd])2si)[lq]?\t([^#\n]+), (%\w+)", re.MULTILINE)
-_VECTOR_CONVERSION = re.compile(r"^\tvcvttp([sd])2dq([xy]?)\t([^#{\n]+), (%\w+)$", re.MULTILINE)
+_VECTOR_CONVERSION = re.compile(
+    r"^\tvcvttp([sd])2([dq]q)([xy]?)\t([^#{\n]+), (%\w+)$", re.MULTILINE
+)
 _ANY_VECTOR_CONVERSION = re.compile(r"^\tv?cvttp[sd]2[dq]q", re.MULTILINE)
 _QUOTIENT_AND_REMAINDER = {"b": "%al, %ah", "w": "%ax, %dx", "l": "%eax, %edx", "q": "%rax, %rdx"}
 
@@ -28,6 +30,11 @@ def with_saturating_conversions(assembly: str) -> str:
     widest = max(re.findall(r"%([xyz]mm)", assembly), default="xmm")  # their names sort by width
     assembly = _VECTOR_CONVERSION.sub(partial(_convert_vector, widest), assembly)
     return _CONVERSION.sub(_convert, assembly)
+
+
+def uses_intrinsics(assembly: str) -> bool:
+    """Whether the source includes x86-64's intrinsics: see `include/simt/epilogue.h`."""
+    return "simt_keep_conversions" in assembly
 
 
 def has_rare_conversions(assembly: str) -> bool:
@@ -51,11 +58,15 @@ def _convert(found: re.Match[str]) -> str:
 
 
 def _convert_vector(widest: str, found: re.Match[str]) -> str:
-    precision, suffix, source, target = found.groups()
-    if source.startswith("%"):
+    precision, result, suffix, source, target = found.groups()
+    macro = f"simt_convert_{precision}"
+    if result == "qq":
+        kind = target[1:4]
+        macro = f"simt_convert_to_64 {'vcvtps2pd' if precision == 's' else 'vmovupd'},"
+    elif source.startswith("%"):
         kind = source[1:4]
     else:  # doubles in memory fill the widest register, unless a suffix names another
         kind = target[1:4] if precision == "s" else f"{suffix or 'z'}mm"
     number = next(n for n in range(3) if str(n) not in (source[4:], target[4:]))
     whole = max(kind, widest)
-    return f'\tsimt_convert_{precision} "{source}", {target}, %{kind}{number}, %{whole}{number}'
+    return f'\t{macro} "{source}", {target}, %{kind}{number}, %{whole}{number}'

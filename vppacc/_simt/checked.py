@@ -43,12 +43,15 @@ class CheckedKernel:
                 f"refuse: its __launch_bounds__ allow {self._most_threads}. Use smaller blocks, "
                 "or raise the bound."
             )
-        self._kernel(grid, block, args, shared_mem)
-        if cast := self._take_unlike_cast():
+        try:
+            self._kernel(grid, block, args, shared_mem)
+        finally:
+            cast = self._take_unlike_cast()  # or the next launch would be blamed for it
+        if cast:
             place = f"{os.fsdecode(cast[0].file)}:{cast[0].line}"
             self._warn(
                 f"casts a float to an integer type that cannot hold it, at {place}, and a GPU "
-                "would give another value. Clamp it first, or call an intrinsic such as "
+                "may give another value. Clamp it first, or call an intrinsic such as "
                 "__float2uint_rz."
             )
 

@@ -51,7 +51,8 @@ def _assembly(compiler: str, arguments: list[str], folder: Path, include: Path) 
     program = _compile(compiler, arguments, folder)
     if os.uname().machine != "x86_64":
         return program
-    if not is_clang:  # whose own code relies on what the processor's conversions give
+    # Clang's own code, like code with intrinsics, relies on what the processor's conversions give.
+    if not (is_clang or assembly.uses_intrinsics(program)):
         if assembly.has_rare_conversions(program):
             program = _compile(compiler, [*arguments, "-fno-tree-vectorize"], folder)
         program = assembly.with_saturating_conversions(program)

@@ -40,13 +40,18 @@ class Nvrtc:
             raise NotInstalled from error
         self._library = ctypes.CDLL(self.path)
         bundled = _cupy_includes()
-        self._includes = [f"-I{folder}" for folder in (*bundled, toolkit) if folder]
+        self._folders = tuple(str(folder) for folder in (*bundled, toolkit) if folder)
         self._has_all_headers = bool(bundled and toolkit)
 
     def build(self, code: str, name: str, options: Sequence[str]) -> Build:
         """Compile `code` for its kernel `name`, and keep only what was learned."""
         # For a real architecture NVRTC also assembles the PTX, which is what checks shared memory.
-        options = [*options, *self._includes, f"-arch={_ARCHITECTURE}", "-w"]
+        options = [
+            *options,
+            *(f"-I{folder}" for folder in self._folders),
+            f"-arch={_ARCHITECTURE}",
+            "-w",
+        ]
         arguments = (ctypes.c_char_p * len(options))(*map(str.encode, options))
         library, program, symbol = self._library, ctypes.c_void_p(), ctypes.c_char_p()
         file = file_name(name).encode()
@@ -60,6 +65,11 @@ class Nvrtc:
             return Build(most_threads=_launch_bound(self._output(program, "PTX"), entry))
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def blames_the_user(self, errors: str) -> bool:
+        """Whether any of the errors is outside the headers of CuPy and of the toolkit."""
+        files = re.findall(r"^(.+)\(\d+\): error", errors, re.MULTILINE)
+        return not all(file.startswith(self._folders) for file in files)
 
     def _failure(self, status: int, log: str) -> Build:
         may_lack_header = "cannot open source file" in log and not self._has_all_headers

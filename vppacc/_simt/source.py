@@ -57,6 +57,7 @@ def translate(
         "#endif",
         *(line for _, line in macros_of(options)),
         *(f"#include {header}" for header in [*headers, f'"{name}"']),
+        "#include <simt/epilogue.h>",
         *(f"SIMT_EXPORT({symbol}, {kernel})" for symbol, kernel in exports.items()),
     ]
     if "__shared__" in source:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from vppacc._simt import cache
 from vppacc._simt.nvrtc import NotInstalled, Nvrtc
 from vppacc._simt.nvrtc_input import for_nvrtc
-from vppacc._simt.source import file_name, parse_options
+from vppacc._simt.source import parse_options
 
 _INCLUDE_LINE = rb'#\s*include\s*["<]([^">\n]+)[">]'
 
@@ -53,7 +53,7 @@ def _judge(nvrtc: Nvrtc, code: str, name: str, options: Sequence[str]) -> Verdic
     lenient = nvrtc.build(code, name, [*options, "--device-as-default-execution-space"])
     if lenient.errors is not None:
         return Verdict(f"would not compile for a GPU. NVRTC says:\n{lenient.errors}")
-    if not re.search(rf"^{re.escape(file_name(name))}\(\d+\): error", strict.errors, re.MULTILINE):
+    if not nvrtc.blames_the_user(strict.errors):
         return Verdict(most_threads=lenient.most_threads)
     objection = (
         "has a function or variable without __device__, and compiles for a GPU only through an "

@@ -1,5 +1,5 @@
 // NVRTC knows the functions, for `float` and for `double`. This adds the macros, and the
-// overloads that take integers or a mix of types.
+// overloads that take integers or a mix of types. The odd names keep clear of a source's macros.
 #pragma once
 #include "../include/simt/signature.h"
 
@@ -32,19 +32,20 @@
 
 namespace simt {
 // `double`, if the types are built-in numbers.
-template <bool AreNumbers> struct Promotion {};
+template <bool SimtAreNumbers> struct Promotion {};
 template <> struct Promotion<true> { typedef double type; };
-template <class Left, class Right = Left>
-using Promoted = typename Promotion<Kind<Left>::value != 'V' && Kind<Right>::value != 'V'>::type;
+template <class SimtLeft, class SimtRight = SimtLeft>
+using Promoted =
+    typename Promotion<Kind<SimtLeft>::value != 'V' && Kind<SimtRight>::value != 'V'>::type;
 }  // namespace simt
 
 #define SIMT_PROMOTE_ONE(name) \
-  template <class Number>      \
-  __device__ simt::Promoted<Number> name(Number x) { return name(double(x)); }
-#define SIMT_PROMOTE_TWO(name)                                   \
-  template <class Left, class Right>                             \
-  __device__ simt::Promoted<Left, Right> name(Left x, Right y) { \
-    return name(double(x), double(y));                           \
+  template <class SimtNumber>  \
+  __device__ simt::Promoted<SimtNumber> name(SimtNumber x) { return name(double(x)); }
+#define SIMT_PROMOTE_TWO(name)                                                   \
+  template <class SimtLeft, class SimtRight>                                     \
+  __device__ simt::Promoted<SimtLeft, SimtRight> name(SimtLeft x, SimtRight y) { \
+    return name(double(x), double(y));                                           \
   }
 SIMT_EACH_UNARY(SIMT_PROMOTE_ONE)
 SIMT_EACH_BINARY(SIMT_PROMOTE_TWO)

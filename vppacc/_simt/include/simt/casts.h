@@ -1,4 +1,4 @@
-// Notices a cast from a float to an integer that gives another value here than on a GPU.
+// Notices a cast from a float to an integer that may give another value here than on a GPU.
 //
 // For `emu`, kernels are built with -fsanitize=float-cast-overflow. The compiler then calls
 // `note_cast` for each value that does not fit.
@@ -19,9 +19,11 @@ struct Cast {
 };
 
 static __thread const Cast* unlike_cast;
+static bool keeps_conversions;  // see epilogue.h
 
 // `value` does not fit the integer's type.
 SIMT_INLINE bool converts_as_on_a_gpu(const Cast& cast, double value) {
+  if (keeps_conversions) return false;
   bool is_signed = cast.to->size & 1;
   unsigned bits = 1 << cast.to->size / 2;
 #ifdef __clang__

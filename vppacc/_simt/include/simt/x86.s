@@ -81,6 +81,19 @@
   vmovups -64(%rsp), \whole
 .endm
 
+# To 64-bit integers, only a float that is too high gives another result than on a GPU. `load` makes
+# doubles of the source. These conversions belong to AVX-512, so there is a mask register to borrow.
+.macro simt_convert_to_64 load, source, target, spare, whole
+  vmovups \whole, -64(%rsp)
+  kmovq %k1, -72(%rsp)
+  \load \source, \spare
+  vcmpge_oqpd .Lsimt_twos_to_63(%rip), \spare, %k1
+  vcvttpd2qq \spare, \target
+  vmovdqu64 .Lsimt_highest_longs(%rip), \target{%k1}
+  kmovq -72(%rsp), %k1
+  vmovups -64(%rsp), \whole
+.endm
+
 # Defines a function that takes the bits of a float that does not fit in %rcx, and leaves a GPU's
 # result there. It changes no other register, and no flag.
 .macro simt_saturation name, sign_bit, infinity, highest, for_nan
@@ -107,6 +120,8 @@
 .Lsimt_highest_floats: .rept 16; .float 2147483520; .endr
 .Lsimt_rests: .rept 16; .float 127; .endr
 .Lsimt_highest_doubles: .rept 8; .double 2147483647; .endr
+.Lsimt_twos_to_63: .rept 8; .double 9223372036854775808; .endr
+.Lsimt_highest_longs: .rept 8; .quad 0x7FFFFFFFFFFFFFFF; .endr
 
 .text
 simt_saturation .Lsimt_s_to_32, 31, 0x7F800000, 0x7FFFFFFF, 0
