@@ -37,7 +37,7 @@ def lz4_small_frames(bench):
                 ours=lambda: acc.convert(packed, output),
             )
             assert output.read_bytes() == (b"" if make is skippable else b"".join(lines))
-            detail = f"{seconds['ours'] / seconds['peer']:.0f}x the tool's time"
+            detail = f"{seconds['ours'] / seconds['peer']:.2f}x the tool's time"
             each = seconds["ours"] / count * 1e6
             yield Figure(f"{name}, each", each, "µs", at_most=20, detail=detail)
 

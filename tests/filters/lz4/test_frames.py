@@ -69,19 +69,31 @@ def test_many_frames_share_an_iteration(decompressor, decode, kind):
         ),
         min_size=1,
         max_size=8,
-    )
+    ),
+    st.sampled_from([0, 30]),
 )
-def test_frames_of_any_kinds_may_follow_each_other(decode, frames):
+def test_frames_of_any_kinds_may_follow_each_other(decode, frames, small_ones_before):
+    frames = [("checked", text, 20)] * small_ones_before + frames
     parts = [(kind, make(size, seed)) for seed, (kind, make, size) in enumerate(frames)]
     packed = b"".join(KINDS.get(kind, skippable)(data) for kind, data in parts)
     assert decode(packed) == b"".join(data for kind, data in parts if kind != "skippable")
 
 
-def test_a_wrong_checksum_among_many_frames_is_located(decode):
-    frames = [KINDS["checked"](b"line %d" % number) for number in range(50)]
-    frames[30] = frames[30][:-4] + word(0)
-    with pytest.raises(lz4.FrameError, match=f"byte {sum(map(len, frames[:31]))}: the checksum"):
-        decode(b"".join(frames))
+@pytest.mark.parametrize("bad", [5, 40])
+def test_a_wrong_checksum_among_many_frames_is_located(decompressor, bad):
+    lines = [b"line %d" % number for number in range(50)]
+    frames = [*map(KINDS["checked"], lines)]
+    frames[bad] = frames[bad][:-4] + word(0)
+    place, target = sum(map(len, frames[: bad + 1])), io.BytesIO()
+    with pytest.raises(lz4.FrameError, match=f"byte {place}: the checksum"):
+        decompressor.convert(io.BytesIO(b"".join(frames)), target)
+    assert target.getvalue() == b"".join(lines[: bad + 1])
+
+
+def test_small_frames_that_hold_much_stay_within_the_batch_size():
+    packed = KINDS["plain"](bytes(60 * KIB)) * 200
+    reader = lz4.FrameReader(io.BytesIO(packed), batch_size=256 * KIB, span_frames=True)
+    assert max(blocks.capacity for blocks in reader) <= 256 * KIB
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vppacc as vpp
-from vppacc.filters.lz4._format import STORED, WORD, checksum, word
+from vppacc.filters.lz4._format import SMALLEST_BLOCK_SIZE, STORED, WORD, checksum, word
 from vppacc.filters.lz4._kernels import kernel_in
 from vppacc.filters.lz4._levels import LAST_FAST_LEVEL
 from vppacc.filters.lz4._table import BAD_BLOCK, BAD_CHECKSUM, BAD_ROW, LARGEST_BLOCK, UNCOMPRESSED
@@ -138,3 +139,22 @@ def decode_linked(block: bytes | bytearray, room: int, history: bytes) -> bytes 
     except lz4.block.LZ4BlockError:
         return None
     return data
+
+
+def decode_whole_frames(packed: bytes | bytearray) -> tuple[bytes, int]:
+    """The content of some frames at the front, and the bytes that they took.
+
+    It stops before a frame that is incomplete or damaged, and once it has about 64 KiB.
+    """
+    import lz4.frame
+
+    context, rest = lz4.frame.create_decompression_context(), memoryview(packed)
+    content = bytearray()
+    with contextlib.suppress(RuntimeError):  # which is how the package reports damage
+        while rest and len(content) < SMALLEST_BLOCK_SIZE:
+            data, used, is_whole = lz4.frame.decompress_chunk(context, rest)
+            if not is_whole:
+                break
+            content += data
+            rest = rest[used:]
+    return bytes(content), len(packed) - len(rest)

@@ -12,6 +12,7 @@ from vppacc.filters.lz4._format import HISTORY, STORED, WORD, FrameError, damage
 from vppacc.filters.lz4._input import Bytes, Input
 
 _MOST_BLOCKS = 1 << 14  # in a batch, however small they are; and as many frames
+_FEW_FRAMES = 16  # up to this many are quick enough one by one
 _MOST_EXPANSION = 255  # no byte of a block stands for more bytes than this
 
 
@@ -32,7 +33,7 @@ class FrameReader:
 
     Of a regular file only the blocks' sizes are read here, and `Blocks.load` leaves the rest to the
     runtime. Linked blocks depend on each other, so they are decoded here, and handed on
-    uncompressed.
+    uncompressed. With `span_frames`, so are the small frames of a file that has many.
 
     Args:
         file: A binary file, which must stay open until the batches have been used.
@@ -95,6 +96,7 @@ class FrameReader:
     def _read_frames(self) -> Iterator[Blocks]:
         source = self._input
         magic: int | None = self._first_magic()
+        frames_read = 0
         while magic is not None:
             if magic == _format.MAGIC:
                 yield from self._read_blocks(self._read_header())
@@ -105,10 +107,35 @@ class FrameReader:
             else:
                 raise damaged(source.name, source.position - WORD, "no frame starts here")
             self._layout.frames += 1
+            frames_read += 1
+            if self._span_frames and frames_read >= _FEW_FRAMES and self._next_magic is None:
+                yield from self._decode_frames_at_hand()
             is_full = not self._span_frames or self._layout.frames == _MOST_BLOCKS
             if is_full or (self._layout.rows and source.stalls_within(WORD)):
                 yield self._take_batch()
             magic, self._next_magic = self._next_magic or self._word_or_end(), None
+
+    def _decode_frames_at_hand(self) -> Iterator[Blocks]:
+        """Let liblz4 decode the frames that have been read ahead, into uncompressed blocks.
+
+        That takes a tenth of the time that walking a small frame in Python does. A damaged frame
+        is left to the walk, which finds the place and the sound blocks before it.
+        """
+        source = self._input
+        while True:
+            data, used = _host.decode_whole_frames(source.at_hand())
+            if not used:
+                return
+            if data:
+                if self._layout.rows and (self._layout.file or not self._has_room(len(data))):
+                    yield self._take_batch()
+                layout, size_word = self._layout, len(data) | STORED
+                layout.file = None
+                layout.pieces += word(size_word), data
+                layout.add(
+                    source.position, size_word, len(data), has_checksum=False, is_first=False
+                )
+            source.skip(used)
 
     def _first_magic(self) -> int:
         source = self._input
