@@ -177,7 +177,9 @@ def many_chunks(bench):
         with h5py.File(hdf5 := bench.folder / f"{count}.h5", "w") as file:
             file.create_dataset("data", data=items, chunks=(1, 1024), **plugin.Bitshuffle())
         options = {"chunks": (1, 1024), "shards": items.shape, "compressors": codec}
-        zarr.create_array(shard := bench.folder / f"{count}.zarr", data=items, **options)
+        shard = bench.folder / f"{count}.zarr"
+        # With `data=`, zarr 3.1.0 writes a shard's chunks all at once, and corrupts it.
+        zarr.create_array(shard, shape=items.shape, dtype=items.dtype, **options)[...] = items
         return {"HDF5": partial(open_h5py, hdf5), "one Zarr shard": partial(open_zarr, shard)}
 
     few, many = (write(count * bench.size(5000, toy=2)) for count in (1, 10))
