@@ -33,6 +33,10 @@ def mixed(size):
     return (text(third) + noise(third) + b"ab" * 500).ljust(size)[:size]
 
 
+DATA = mixed(200 * KIB)
+"""What the file `a` holds in the commands' tests."""
+
+
 @st.composite
 def repetitive(draw):
     """Literals and copies, with lengths around every one at which the format or a warp changes."""

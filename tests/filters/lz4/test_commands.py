@@ -7,38 +7,19 @@ import re
 import resource
 import signal
 import subprocess
-import sys
 import termios
 import threading
 from pathlib import Path
 
 import pytest
 
-from tests.filters.lz4.samples import KIB, mixed, noise, pyarrow_decompress
-from tests.support import child_env
+from tests.cli.kit import run, start
+from tests.filters.lz4.samples import DATA, KIB, noise, pyarrow_decompress
 from vppacc._cli import main
 
 pytest.importorskip("lz4")
 
-DATA = mixed(200 * KIB)
-
-
-@pytest.fixture(autouse=True)
-def _in_folder_with_a_file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("a").write_bytes(DATA)
-
-
-def start(*arguments, **options):
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    command = [sys.executable, "-m", "vppacc", *arguments]
-    return subprocess.Popen(command, env=child_env("cpu", stand_in=False), **pipes | options)
-
-
-def run(*arguments, data=b"", **options):
-    with start(*arguments, **options) as process:
-        output, errors = process.communicate(data if process.stdin else None)
-    return process.returncode, output, errors
+pytestmark = pytest.mark.usefixtures("in_folder_with_a_file")
 
 
 @pytest.mark.parametrize("mode", ["h2c", "p2p"])

@@ -13,20 +13,14 @@ from pathlib import Path
 import pytest
 
 from tests.cli.kit import folder_contents, frame_of, only_line, run
-from tests.filters.lz4.samples import KIB, mixed, noise, pyarrow_decompress, text, tool
+from tests.filters.lz4.samples import DATA, KIB, mixed, noise, pyarrow_decompress, text, tool
 from tests.support import child_env
 from vppacc._cli import main, removing
 from vppacc.filters import lz4
 
 pytest.importorskip("lz4")
 
-DATA = mixed(200 * KIB)
-
-
-@pytest.fixture(autouse=True)
-def _in_folder_with_a_file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("a").write_bytes(DATA)
+pytestmark = pytest.mark.usefixtures("in_folder_with_a_file")
 
 
 def files_under(folder):
