@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import importlib.util
 import operator
 import os
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
 
 from vppacc._backends.interface import Backend, Dim3, Launcher, current_stream
 from vppacc._errors import UsageError
@@ -139,15 +143,62 @@ def kernel_beside(module: str, file: str, name: str) -> Kernel:
     """
     if kernel := _shipped.get(key := (module, file, name)):
         return kernel
-    source = _with_headers(os.path.join(os.path.dirname(module), file))
+    source = _with_headers(os.path.join(os.path.dirname(module), file), set())
     return _shipped.setdefault(key, Kernel(source, name, options=["--std=c++17"]))
 
 
-def _with_headers(path: str) -> str:
+class HostCode:
+    """A C++ file that lies beside the module with this `__file__`, for the host alone.
+
+    It is compiled at its first use, which raises `CompileError` if there is no compiler.
+
+    Args:
+        links: The names of Python's extension modules whose symbols it uses.
+    """
+
+    def __init__(self, module: str, file: str, links: Sequence[str] = ()) -> None:
+        self._path = os.path.join(os.path.dirname(module), file)
+        self._links = links
+        self._library: ctypes.CDLL | None = None
+
+    def address_of(self, name: str) -> int:
+        return ctypes.cast(self._function(name), ctypes.c_void_p).value or 0
+
+    def call(self, name: str, *args: Any) -> int:
+        """Call a function, without the GIL. It takes pointers and `i64`s, and returns an `i64`."""
+        words = (arg.ctypes.data if isinstance(arg, np.ndarray) else int(arg) for arg in args)
+        return int(self._function(name)(*map(ctypes.c_int64, words)))
+
+    def compile(self) -> ctypes.CDLL:
+        if self._library is None:  # two threads at once only do the same work twice
+            from vppacc._simt.build import load_library  # keeps `import vppacc` quick
+
+            source = {os.path.basename(self._path): _with_headers(self._path, set())}
+            # A symbol may be in a library that an extension needs, which the linker does not see.
+            links = ["-Wl,--no-as-needed", *map(_path_of_extension, self._links)]
+            self._library = load_library(source, ["-fvisibility=default"], links)
+        return self._library
+
+    def _function(self, name: str) -> Any:
+        function = getattr(self.compile(), name)
+        function.restype = ctypes.c_int64
+        return function
+
+
+def _path_of_extension(name: str) -> str:
+    if not (spec := importlib.util.find_spec(name)) or not spec.origin:
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    return spec.origin
+
+
+def _with_headers(path: str, seen: set[str]) -> str:
     """Each header in quotes is written out, so that no cache depends on where we are installed."""
+    if (path := os.path.normpath(path)) in seen:
+        return ""
+    seen.add(path)
     with open(path, encoding="utf-8") as lines:
         return "".join(
-            _with_headers(os.path.join(os.path.dirname(path), line.split('"')[1]))
+            _with_headers(os.path.join(os.path.dirname(path), line.split('"')[1]), seen)
             if line.startswith('#include "')
             else line
             for line in lines

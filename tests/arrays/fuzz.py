@@ -21,6 +21,8 @@ MUTATIONS = int(sys.argv[1]) if sys.argv[1:] else 40
 # The first chunk is whole, and the second lies at the edge. Neither is a multiple of 8 items.
 SHAPE, CHUNKS = (60, 41), (35, 41)
 INDICES = [np.s_[:35], np.s_[:], np.s_[30:], [34, 0, 59], np.s_[20:40, ::-3], (34, 40)]
+# With a shuffle alone, HDF5 reads the edge chunks itself, and does not stay in bounds.
+CODECS = [name for name in kit.HDF5_ON_DEVICE + kit.HDF5_ON_HOST if name != "a shuffle alone"]
 WORDS = [0, 1, 7, 255, 4096, 2**31 - 1, 2**31, 2**32 - 1]
 
 
@@ -29,6 +31,7 @@ def unpacked(kind, block):
         assert nbytes < 1 << 20, "a size from the damaged chunk was trusted"
         return SimpleNamespace(array=np.empty(nbytes, np.uint8))
 
+    block.prepare([SimpleNamespace(kind=kind)], None)
     block.load(memory := np.empty(block.nbytes, np.uint8))
     acc = SimpleNamespace(xp=np, device=SimpleNamespace(kind=kind, allocate=allocate))
     return block.unpack(memory, acc)
@@ -62,12 +65,12 @@ def fuzz(path, codec, dtype, verdicts):
                     verdicts["decoded"] += 1
                 except ValueError as error:
                     assert str(error).startswith(f"{path}: chunk (0, 0) of /data "), error
-                    verdicts["on the device" if "a block" in str(error) else "by its header"] += 1
+                    verdicts["by a decoder" if "a block" in str(error) else "by its header"] += 1
 
 
 verdicts = collections.Counter()
 with tempfile.TemporaryDirectory() as folder:
-    for codec, dtype in itertools.product(kit.HDF5_ON_DEVICE, ["<u4", ">u2"]):
+    for codec, dtype in itertools.product(CODECS, ["<u4", ">u2"]):
         fuzz(Path(folder, "a.h5"), codec, dtype, verdicts)
 assert len(verdicts) == 3 and min(verdicts.values()) > verdicts.total() / 10, verdicts
 print("in bounds")

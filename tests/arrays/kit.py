@@ -78,17 +78,27 @@ def hdf5_filter(name):
         "blosc, unshuffled": plugin.Blosc("lz4", shuffle=plugin.Blosc.NOSHUFFLE),
         "bitshuffle, zstd": plugin.Bitshuffle(cname="zstd"),
         "blosc, zstd": plugin.Blosc("zstd"),
+        "zstd": plugin.Zstd(),
+        "blosc, zlib": plugin.Blosc("zlib", shuffle=plugin.Blosc.BITSHUFFLE),
         "gzip": {"compression": "gzip"},
+        "shuffle, gzip, checksum": {"compression": "gzip", "shuffle": True, "fletcher32": True},
         "shuffle, then lz4": {**plugin.LZ4(), "shuffle": True},
         "lz4, then a checksum": {**plugin.LZ4(), "fletcher32": True},
+        "a shuffle alone": {"shuffle": True},
+        "a checksum alone": {"fletcher32": True},
         "none": {},
+        "bzip2": plugin.BZip2(),
+        "lzf": {"compression": "lzf"},
+        "blosc, its own": plugin.Blosc("blosclz"),
     }[name]
 
 
 HDF5_ON_DEVICE = ["bitshuffle", "bitshuffle, small blocks", "lz4", "lz4, small blocks"]
 HDF5_ON_DEVICE += ["blosc", "blosc, bits", "blosc, unshuffled"]
-HDF5_BY_LIBRARY = ["bitshuffle, zstd", "blosc, zstd", "gzip", "shuffle, then lz4"]
-HDF5_BY_LIBRARY += ["lz4, then a checksum", "none"]
+HDF5_ON_HOST = ["bitshuffle, zstd", "blosc, zstd", "blosc, zlib", "zstd", "gzip"]
+HDF5_ON_HOST += ["shuffle, gzip, checksum", "shuffle, then lz4", "lz4, then a checksum"]
+HDF5_ON_HOST += ["a shuffle alone", "a checksum alone"]
+HDF5_BY_LIBRARY = ["lzf", "blosc, its own"]
 
 
 def write_hdf5(path, items, chunks, codec="bitshuffle", part=(), file_options=(), **options):

@@ -101,13 +101,13 @@ def test_a_chunk_of_a_vast_size_is_not_read(acc, tmp_path):
 
 
 def test_a_chunk_that_h5py_cannot_decode(acc, tmp_path):
-    dataset = harm_hdf5(path := tmp_path / "a.h5", "gzip", with_its_end_zeroed)
+    dataset = harm_hdf5(path := tmp_path / "a.h5", "bzip2", with_its_end_zeroed)
     assert_only_the_middle_fails(acc, dataset, f"{path}: chunk (1, 0) of /data cannot be decoded")
 
 
 def test_a_chunk_that_zarr_cannot_decode(acc, tmp_path):
-    stored = kit.write_zarr(tmp_path, ITEMS, CHUNKS, compressors="auto")
-    (path := tmp_path / "c/1/0").write_bytes(b"not zstd")
+    stored = kit.write_zarr(tmp_path, ITEMS, CHUNKS, blosc={"cname": "blosclz"})
+    (path := tmp_path / "c/1/0").write_bytes(b"not Blosc, though long enough")
     assert_only_the_middle_fails(acc, stored, f"{path}: chunk (1, 0) cannot be decoded")
 
 

@@ -56,7 +56,7 @@ def test_only_p2p_reads_directly(acc, source, mode, monkeypatch):
     monkeypatch.setattr(os, "preadv", counting)
     block = arrays.open(source, mode=mode)[2:]
     kit.assert_same(kit.read(acc, block), ITEMS[2:])
-    assert sum(counts) > 0.9 * block.nbytes if mode is vpp.p2p else counts and not any(counts)
+    assert sum(counts) > 0.9 * block.nbytes if mode is vpp.p2p else not any(counts)
 
 
 def test_storage_that_refuses_it_is_read_all_the_same(acc, source, monkeypatch):

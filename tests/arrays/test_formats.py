@@ -76,7 +76,7 @@ def test_readers_do_not_need_h5pys_lock(acc, tmp_path, codec):
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
-@pytest.mark.parametrize("codec", ["bitshuffle", "gzip", "none"])
+@pytest.mark.parametrize("codec", ["bitshuffle", "gzip", "lzf", "none"])
 def test_a_loop_over_a_group_holds_h5pys_lock(acc, tmp_path, codec, mode):
     h5py, _ = kit.need_hdf5()
     kit.write_hdf5(tmp_path / "a.h5", ITEMS, CHUNKS, codec).file.close()
@@ -154,7 +154,7 @@ def test_an_hdf5_file_that_has_been_removed_is_still_read(acc, tmp_path):
     assert_reads(acc, dataset, ITEMS)
 
 
-@pytest.mark.parametrize("codec", ["bitshuffle", "gzip", "none"])
+@pytest.mark.parametrize("codec", ["bitshuffle", "gzip", "lzf", "none"])
 def test_an_hdf5_file_that_has_been_closed_says_so(acc, tmp_path, codec):
     h5py, _ = kit.need_hdf5()
     path = tmp_path / "a.h5"
@@ -246,7 +246,7 @@ def test_zarr_2_dates_without_a_fill_value(acc, tmp_path):
 
 
 def test_a_thin_slice_through_many_chunks_uploads_only_itself(acc, tmp_path, monkeypatch):
-    monkeypatch.setattr(_chunks, "_ALWAYS_UPLOADED", 0)
+    monkeypatch.setattr(_chunks, "_ALWAYS_HELD", 0)
     items = kit.values((20, 100), "u4", noise=1)
     column = arrays.open(kit.write_hdf5(tmp_path / "a.h5", items, (1, 100)))[:, 3]
     assert column.nbytes == items[:, 3].nbytes

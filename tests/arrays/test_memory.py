@@ -19,16 +19,20 @@ WRITERS = {"HDF5": kit.write_hdf5, "Zarr": kit.write_zarr}
 
 @pytest.fixture
 def allocated(device, monkeypatch):
-    """The bytes that are in use on the device after each allocation there."""
-    readings, allocate = [], vpp.Device.allocate
+    """The bytes that are in use on the device after each allocation there, and for each block."""
+    readings, stats = [], vpp.get_device(device).memory_stats
 
-    def noting(self, *arguments, **options):
-        buffer = allocate(self, *arguments, **options)
-        readings.append(self.memory_stats().in_use_bytes - before)
-        return buffer
+    def noting(method):
+        def call(*arguments, **options):
+            result = method(*arguments, **options)
+            readings.append(stats().in_use_bytes - before)
+            return result
 
-    before = vpp.get_device(device).memory_stats().in_use_bytes
-    monkeypatch.setattr(vpp.Device, "allocate", noting)
+        return call
+
+    before = stats().in_use_bytes
+    monkeypatch.setattr(vpp.Device, "allocate", noting(vpp.Device.allocate))
+    monkeypatch.setattr(arrays.Block, "unpack", noting(arrays.Block.unpack))
     return readings
 
 

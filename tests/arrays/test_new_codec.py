@@ -1,5 +1,7 @@
 """A codec that is added to the list serves the formats, with no change to any of them."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -26,6 +28,14 @@ __global__ void decode(const unsigned char* source, const long long* rows, unsig
 """
 
 
+@ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
+def decode_on_host(stream, size, output, room):
+    if size > room:
+        return BAD_BLOCK
+    ctypes.memmove(output, (~np.frombuffer(ctypes.string_at(stream, size), "u1")).tobytes(), size)
+    return size
+
+
 class Inverted(Codec):
     """A stream is the same bytes with each bit inverted."""
 
@@ -34,6 +44,9 @@ class Inverted(Codec):
     _decode = vpp.Kernel(
         DECODE, "decode", options=[f"-DUNCOMPRESSED={UNCOMPRESSED}", f"-DBAD_BLOCK={BAD_BLOCK}"]
     )
+
+    def host_decoder(self):
+        return ctypes.cast(decode_on_host, ctypes.c_void_p).value
 
     def decode(self, acc, source, table, target):
         statuses = acc.xp.empty(len(table), np.int64)

@@ -12,8 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 from tests.arrays import kit
 from vppacc import arrays
-from vppacc.arrays import _decoding, _ranges
-from vppacc.codecs import shuffles
+from vppacc.arrays import _device_route, _host_route, _ranges
 
 RECORDS = ["u1,<f4", np.dtype("i2,f8", align=True), [("pair", ">i2", 2), ("flag", "?")]]
 NUMBERS = ["?", "u1", "<i2", ">u2", "<u4", ">i4", "<i8", ">u8", "<f2", ">f4", "<f8", ">c8", "<c16"]
@@ -78,9 +77,8 @@ def check(acc, data, source, expected):
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
     """So that small arrays take several waves, and are read in several slabs."""
-    for module in _decoding, shuffles:
-        monkeypatch.setattr(module, "CPU_STRETCH", 5000)
-    monkeypatch.setattr(_decoding, "_LARGEST_WAVE", 20_000)
+    monkeypatch.setattr(_host_route, "_WAVE", 5000)
+    monkeypatch.setattr(_device_route, "_LARGEST_WAVE", 20_000)
     monkeypatch.setattr(_ranges, "_WORTH_SKIPPING", 100)
     monkeypatch.setattr(_ranges, "_LARGEST_SLAB", 2000)
 
@@ -98,14 +96,19 @@ def test_npy(acc, shape, dtype, order, data):
         check(acc, data, path, np.load(path))
 
 
-@pytest.mark.parametrize(
-    "codecs", [kit.HDF5_ON_DEVICE, kit.HDF5_BY_LIBRARY], ids=["ours", "theirs"]
-)
+HDF5_ROUTES = {
+    "device": kit.HDF5_ON_DEVICE,
+    "host": [*kit.HDF5_ON_HOST, "none"],
+    "library": kit.HDF5_BY_LIBRARY,
+}
+
+
+@pytest.mark.parametrize("route", HDF5_ROUTES)
 @examples
 @given(shapes(), DTYPES, SEEDS, st.data())
-def test_hdf5(acc, codecs, shape, dtype, seed, data):
+def test_hdf5(acc, route, shape, dtype, seed, data):
     h5py, _ = kit.need_hdf5()
-    items, codec = kit.values(shape, dtype, seed), data.draw(st.sampled_from(codecs))
+    items, codec = kit.values(shape, dtype, seed), data.draw(st.sampled_from(HDF5_ROUTES[route]))
     chunks = (
         None if codec == "none" and seed % 2 else data.draw(parts_of(shape, 27), label="chunks")
     )
@@ -126,24 +129,50 @@ def test_hdf5(acc, codecs, shape, dtype, seed, data):
             dataset[shape[0] // 3 :] = kit.values(shape, dtype, seed + 1, 1)[shape[0] // 3 :]
         with dataset.file:
             array = check(acc, data, dataset, dataset[...])
-    assert array.decoded_on_device == (codec in kit.HDF5_ON_DEVICE)
+    assert array.route == route or codec == "none"
 
 
+def without_blosc(version, itemsize):
+    """Lists of compressors. zarr takes only one in version 2, and the others as filters."""
+    crc, shuffle = ("crc32c", {}), ("shuffle", {"elementsize": itemsize})
+    zstd = st.builds(dict, level=st.sampled_from([0, -5, 9]), checksum=st.booleans())
+    codecs = st.tuples(st.just("zstd"), zstd) | st.tuples(
+        st.sampled_from(["gzip", "zlib"]), st.builds(dict, level=st.sampled_from([5, 0]))
+    )
+    checksums = st.lists(st.sampled_from([crc, ("fletcher32", {})]), max_size=1)
+    before = st.sampled_from([[], [shuffle]]) | checksums
+    steps = st.builds(lambda a, b, c: [*a, *b, *c], before, st.lists(codecs, max_size=1), checksums)
+
+    def described(name, options):
+        if version == 2:
+            return pytest.importorskip("numcodecs").get_codec({"id": name, **options})
+        is_standard = name in ("zstd", "gzip", "crc32c")
+        return {"name": name if is_standard else f"numcodecs.{name}", "configuration": options}
+
+    return steps.map(lambda steps: [described(*step) for step in steps])
+
+
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs are not in the Zarr version 3")
+@pytest.mark.parametrize("has_blosc", [True, False], ids=["Blosc", "others"])
 @pytest.mark.parametrize("version", [2, 3])
 @examples
 @given(shapes(least_rank=0), DTYPES, SEEDS, st.data())
-def test_zarr(acc, version, shape, dtype, seed, data):
+def test_zarr(acc, version, has_blosc, shape, dtype, seed, data):
     zarr = pytest.importorskip("zarr")
     if dtype.isalignedstruct:  # zarr drops the padding
         dtype = np.dtype(RECORDS[0])
     chunks = data.draw(parts_of(shape, 16), label="chunks")
     blosc = {
-        "cname": data.draw(st.sampled_from(["lz4", "lz4hc", "lz4", "zstd"])),
+        "cname": data.draw(st.sampled_from(["lz4", "lz4hc", "zlib", "zstd"])),
         "shuffle": data.draw(st.integers(0, 2)),
         "clevel": data.draw(st.sampled_from([5, 9, 0, 1])),
         "blocksize": data.draw(st.sampled_from([0, 256, 1000])),
     }
     options = {"part": data.draw(written_parts(shape), label="written"), "blosc": blosc}
+    if not has_blosc:
+        steps = data.draw(without_blosc(version, dtype.itemsize), label="steps")
+        options["compressors"] = steps if version == 3 else steps[-1] if steps else None
+        options["filters"] = steps[:-1] if version == 2 else ()
     if not dtype.names:
         options["fill_value"] = data.draw(st.sampled_from([None, 1]))
     if version == 2:
@@ -162,7 +191,7 @@ def test_zarr(acc, version, shape, dtype, seed, data):
     with tempfile.TemporaryDirectory() as folder:
         stored = kit.write_zarr(folder, kit.values(shape, dtype, seed), chunks, version, **options)
         array = check(acc, data, stored, np.asarray(stored[...]))
-    assert array.decoded_on_device == (blosc["cname"] != "zstd")
+    assert array.route == ("device" if has_blosc and "lz4" in blosc["cname"] else "host")
 
 
 class OnlySlices:

@@ -5,17 +5,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from vppacc._files.descriptor import Descriptor
 from vppacc._files.inspecting import UserFile, open_at_once, probe
 from vppacc._files.moving import Span, move
 from vppacc._files.routes import PLAIN, WORTH_GOING_DIRECT, Routing
-
-Read: TypeAlias = Callable[[memoryview, int], object]
-"""Fills the memory from an offset in the file."""
 
 
 class Version(NamedTuple):
@@ -38,6 +34,18 @@ def stale() -> OSError:
     return OSError(errno.ESTALE, "The file has been changed, closed or removed. Open it again")
 
 
+class OpenFile(NamedTuple):
+    descriptor: Descriptor
+    routing: Routing
+
+    def read(self, memory: memoryview, offset: int) -> None:
+        """Fill the memory from an offset in the file."""
+        # A tile may be thousands of small ranges, and `move` takes longer than one of those does.
+        is_small = len(memory) < WORTH_GOING_DIRECT
+        if not is_small or os.preadv(self.descriptor.fd, [memory], offset) < len(memory):
+            move(self.descriptor, Span(memory, self.routing), offset, writing=False)
+
+
 class KnownFile(NamedTuple):
     """A file that is opened only while it is read, so that any number of them can be known."""
 
@@ -50,7 +58,7 @@ class KnownFile(NamedTuple):
     routing: Routing = PLAIN
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Read]:
+    def opened(self) -> Iterator[OpenFile]:
         """Raises an `OSError` that names the file, with `ESTALE` if it is no longer the same."""
         try:
             descriptor = Descriptor(open_at_once(self.path, os.O_RDONLY), self.name, [])
@@ -58,16 +66,9 @@ class KnownFile(NamedTuple):
                 found, known = Version.of(os.fstat(descriptor.fd)), self.version
                 if found.inode != known.inode or (found != known and not self.may_be_written):
                     raise stale()
-                yield partial(_read, descriptor, self.routing)
+                yield OpenFile(descriptor, self.routing)
             finally:
                 descriptor.close()
         except OSError as error:
             cause = stale() if error.errno in (errno.ENOENT, errno.ENODATA) else error
             raise OSError(cause.errno, cause.strerror, self.name) from None
-
-
-def _read(descriptor: Descriptor, routing: Routing, memory: memoryview, offset: int) -> None:
-    # A tile may be thousands of small ranges, and `move` takes longer than one of those does.
-    is_small = len(memory) < WORTH_GOING_DIRECT
-    if not is_small or os.preadv(descriptor.fd, [memory], offset) < len(memory):
-        move(descriptor, Span(memory, routing), offset, writing=False)

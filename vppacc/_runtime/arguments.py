@@ -102,9 +102,10 @@ class _Lent(Upload):
 class _Packed(Slot):
     """A `Loadable`."""
 
-    def __init__(self, loadable: Loadable) -> None:
+    def __init__(self, loadable: Loadable, engine: Engine) -> None:
         name = type(loadable).__name__
         self._loadable = loadable = loadable.for_one_call()
+        loadable.prepare([lane.device for lane in engine.lanes], engine.budget.limit)
         self._nbytes = whole_number(loadable.nbytes, f"{name}.nbytes")
         self._unpacked_nbytes = whole_number(loadable.unpacked_nbytes, f"{name}.unpacked_nbytes")
 
@@ -218,7 +219,7 @@ class RunArguments(Arguments):
             self.arrivals = inputs.send_to_device(run, iteration, storages)
             self.args, self.kwargs = [storage.device for storage in storages], kwargs
         else:
-            capture = partial(self._capture, iteration)
+            capture = partial(self._capture, run.engine, iteration)
             self.args = [replace(capture, arg, self._is_searched) for arg in args]
             self.kwargs = replace(capture, kwargs, self._is_searched)
             self.send(run, iteration)
@@ -228,7 +229,7 @@ class RunArguments(Arguments):
         """Objects of the user's own classes are passed as they are, with whatever they hold."""
         return isinstance(value, tuple | list | dict)
 
-    def _capture(self, iteration: Iteration, leaf: Any) -> Any:
+    def _capture(self, engine: Engine, iteration: Iteration, leaf: Any) -> Any:
         if type(leaf) is Buffer:
             if isinstance(leaf._storage, Resident):
                 return self._add(_Table(leaf))
@@ -239,7 +240,7 @@ class RunArguments(Arguments):
                 )
             return self._add(Slot(leaf))
         if (kind := declared_kind(leaf)) is LOADABLE:
-            return self._add(_Packed(leaf))
+            return self._add(_Packed(leaf, engine))
         if kind is STORABLE:
             raise TypeError("A Storable is for submit and map. In a run, use sync_output_to_file.")
         if kind is not OTHER and not isinstance(leaf, DeviceBuffer):
@@ -298,7 +299,7 @@ class CallArguments(Arguments):
             return self._borrow(value)
         if kind is STORABLE:
             raise TypeError("A call takes one Storable, as a positional argument of its own.")
-        return self._add(_Packed(value)) if kind is LOADABLE else value
+        return self._add(_Packed(value, self._engine)) if kind is LOADABLE else value
 
     def _take_copy(self, array: HostArray) -> Any:
         self.nbytes += (nbytes := array.nbytes)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from vppacc._backends.host import HostArray
 from vppacc._backends.interface import DeviceArray
+from vppacc._memory.device import Device
 
 
 class Loadable(ABC):
@@ -76,6 +78,15 @@ class Loadable(ABC):
             the object may be an argument of several calls.
         """
         return self
+
+    def prepare(self, devices: Sequence[Device], memory_limit: int | None) -> object:
+        """Learn where it is going. It follows `for_one_call`, and comes before any size is read.
+
+        Args:
+            devices: The accelerator's, one of which will get it.
+            memory_limit: The accelerator's, in bytes.
+        """
+        return None
 
 
 class Storable(ABC):

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 import vppacc as vpp
+from vppacc._files import routes
 from vppacc._files.inspecting import PATH_TYPES
-from vppacc._files.routes import PLAIN, Route, Routing
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._block import Block
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._library import LibrarySource
 from vppacc.arrays._npy import NpySource
 from vppacc.arrays._selection import Selection, Shape, select
-from vppacc.arrays._source import Source
+from vppacc.arrays._source import Route, Source
 from vppacc.arrays._tiling import Halo, TileShape, Tiling
 
 
@@ -57,14 +57,22 @@ class Array:
         return self._source.chunks
 
     @property
+    def route(self) -> Route:
+        """Who decodes its chunks: the `"device"`, vppacc on the `"host"`, or its own `"library"`.
+
+        It is `"direct"` for items that lie in a file as they do in memory.
+        """
+        return self._source.route
+
+    @property
     def decoded_on_device(self) -> bool:
-        """Whether its compressed bytes are what is uploaded."""
-        return self._source.why_not_on_device is None
+        """Whether a GPU gets its compressed bytes, and decodes them."""
+        return self.route == "device"
 
     @property
     def why_not_on_device(self) -> str | None:
-        """A sentence that says why it is not decoded on the device, or `None` if it is."""
-        return self._source.why_not_on_device
+        """Sentences that say why not, and which route it takes instead; or `None`."""
+        return None if self.decoded_on_device else self._source.route_in_words
 
     def __len__(self) -> int:
         if not self.shape:
@@ -104,17 +112,14 @@ class Array:
     def _tiling(self, shape: TileShape, halo: Halo) -> Tiling:
         return Tiling(self.shape, self.dtype.itemsize, self.chunks, shape, halo)
 
-    def _blocks(
-        self, tiling: Tiling, watch: Watch | None = None, on_cpu: bool = False
-    ) -> Iterator[Block]:
+    def _blocks(self, tiling: Tiling, watch: Watch | None = None) -> Iterator[Block]:
         watch = watch or Watch(self._source)
         for covered, widened in tiling:
             selection = Selection(widened, tuple(map(len, widened)))
-            yield Block(self._source, watch, selection, covered, on_cpu)
+            yield Block(self._source, watch, selection, covered)
 
     def __repr__(self) -> str:
-        route = self.why_not_on_device or "It is decoded on the device."
-        return f"<Array {self.shape} of {self.dtype}. {route}>"
+        return f"<Array {self.shape} of {self.dtype}. {self._source.route_in_words}>"
 
 
 def open(source: Any, *, mode: vpp.FileMode = vpp.h2c) -> Array:
@@ -139,12 +144,12 @@ def open(source: Any, *, mode: vpp.FileMode = vpp.h2c) -> Array:
     """
     if not isinstance(mode, vpp.FileMode):
         raise TypeError(f"{mode!r} is no file mode. Use vpp.h2c or vpp.p2p.")
-    routing = Routing(Route.direct) if mode is vpp.p2p else PLAIN
+    routing = routes.Routing(routes.Route.direct) if mode is vpp.p2p else routes.PLAIN
     with keeping_interrupts():
         return source if isinstance(source, Array) else Array(_source_for(source, routing))
 
 
-def _source_for(source: Any, routing: Routing) -> Source:
+def _source_for(source: Any, routing: routes.Routing) -> Source:
     if isinstance(source, PATH_TYPES):
         return NpySource(os.fsdecode(source), routing)
     # h5py and zarr are optional. If the source is theirs, the caller has imported them.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,8 @@ from numpy.typing import NDArray
 import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._changes import Watch
-from vppacc.arrays._library import LibraryReading
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for
-from vppacc.arrays._source import Reading, Source
+from vppacc.arrays._source import LoadedReading, Reading, Source
 
 # Finding a block's chunks takes time and memory for each of them, before the runtime can know that
 # the block does not fit. So what cannot possibly work is refused first.
@@ -44,13 +44,12 @@ class Block(vpp.Loadable):
         watch: Watch,
         selection: Selection,
         covered: tuple[range, ...] | None = None,
-        on_cpu: bool = False,
     ) -> None:
         self._source = source
         self._selection = selection
         self._covered = covered
         self._watch = watch
-        self._on_cpu = on_cpu  # if that is not known, room is kept for a GPU's larger needs
+        self._on_host = False
         self._planned: Reading | None = None
 
     @property
@@ -91,11 +90,15 @@ class Block(vpp.Loadable):
         if not (reading := self._reading):
             return 0
         copies = self._selection.count_copies(reading.is_transposed)
-        return reading.unpacked_bytes(self._on_cpu) + copies * self._decoded_bytes
+        return reading.unpacked_nbytes + copies * self._decoded_bytes
 
     def for_one_call(self) -> Block:
         """The runtime calls this, so that each call finds the chunks where they are then."""
-        return Block(self._source, self._watch, self._selection, self._covered, self._on_cpu)
+        return Block(self._source, self._watch, self._selection, self._covered)
+
+    def prepare(self, devices: Sequence[vpp.Device], memory_limit: int | None) -> None:
+        """The runtime calls this: see `vpp.Loadable`."""
+        self._on_host = all(device.kind == "cpu" for device in devices)
 
     def load(self, memory: NDArray[np.uint8]) -> None:
         """The runtime calls this: see `vpp.Loadable`."""
@@ -132,11 +135,11 @@ class Block(vpp.Loadable):
         return self._planned
 
     def _plan(self) -> Reading:
-        reading, is_whole_job = self._source.plan(self._selection), self._watch.is_in_whole_job
-        if isinstance(reading, LibraryReading) and reading.handle.needs_this_thread(is_whole_job):
-            with self._watch.reading(self._covered):
-                reading.read_now()
-        return reading
+        reading = self._source.plan(self._selection, self._on_host)
+        if not reading.needs_this_thread(self._watch.is_in_whole_job):
+            return reading
+        with self._watch.reading(self._covered):
+            return LoadedReading(reading)
 
     def _require_modest_size(self) -> None:
         if self._decoded_bytes > _LARGEST:

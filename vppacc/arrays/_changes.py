@@ -91,13 +91,13 @@ class Watch:
 
     @keeping_interrupts()
     def _sample(self) -> bytes:
-        """Some items of the first, the middle and the last row, in the form that is uploaded."""
+        """Some items of the first, the middle and the last row."""
         shape = self._source.shape
         if not shape or 0 in shape or not self._source.dtype.itemsize:
             return b""
         rows = sorted({0, shape[0] // 2, shape[0] - 1})
         others = [*[0] * (len(shape) - 2), slice(_SAMPLED_ITEMS)][: len(shape) - 1]
-        reading = self._source.plan(select(shape, (rows, *others)))
+        reading = self._source.plan(select(shape, (rows, *others)), on_host=True)
         reading.load(memory := np.zeros(reading.nbytes, np.uint8))
         return memory.tobytes()
 

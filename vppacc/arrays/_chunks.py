@@ -1,102 +1,159 @@
-"""Reading the compressed chunks of a selection, for the device to decode."""
+"""Arrays in chunks, and the choice of a route for each of their blocks."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
-import itertools
 import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import vppacc as vpp
-from vppacc._files.versions import KnownFile, Read
-from vppacc.arrays._cover import Cover
-from vppacc.arrays._decoding import Decoder
+from vppacc.arrays._coding import Coding
+from vppacc.arrays._cover import Cover, Integers
+from vppacc.arrays._device_route import DeviceReading
+from vppacc.arrays._holders import GATHER, InMemory, LeftToLibrary, Located
+from vppacc.arrays._host_route import ASSEMBLE, HostReading, WholeChunkReading
 from vppacc.arrays._library import LibrarySource
 from vppacc.arrays._selection import Selection, Shape, strides_of
 from vppacc.arrays._source import Reading
-from vppacc.codecs.choosing import Step, Unsupported, framing_for
-from vppacc.codecs.framings.framing import VECTOR, Damage, Part, Undecodable, stored
+from vppacc.codecs.choosing import Step, Unsupported, framing_for, stages_for
+from vppacc.codecs.framings.framing import Framing
+from vppacc.codecs.stages import Damage, Foreign, table_of
 
 # A thin slice through many chunks would upload far more than it yields, and hold it all at once.
-# Beyond both of these bounds the library reads the block instead, one chunk at a time.
-_ALWAYS_UPLOADED = 128 << 20
-_MOST_UPLOADED_PER_BYTE = 4
-
-
-class Location(NamedTuple):
-    """Where the stored bytes of a chunk are."""
-
-    holder: KnownFile | bytes
-    offset: int
-    size: int
-    is_compressed: bool = True
+# Beyond both of these bounds it is decoded on the host instead, a few chunks at a time.
+_ALWAYS_HELD = 128 << 20
+_MOST_HELD_PER_BYTE = 4
+# The link is dearer than the host's copy once the chunks have more than this for a wanted byte.
+_MOST_UPLOADED_PER_BYTE = 1.25
+_LARGE_CHUNK = 1 << 20
 
 
 class Encoding(NamedTuple):
-    """How the chunks of an array are stored."""
+    """How the chunks of an array are stored, as its format says it."""
 
     steps: Sequence[Step]
     """What their bytes went through when they were written."""
     dtype: np.dtype[Any]
     fill: Any
-    """The value of the items in a chunk that was never written. `None` stands for zero bytes."""
+    """As in `Coding`."""
     axis_order: Sequence[int] | None = None
 
 
-class LeftToLibrary(Exception):
-    """The array, or one block of it, is not for the device to decode.
-
-    For a whole array, the message tells the user why.
-    """
-
-
 class ChunkedSource(LibrarySource):
-    """An array in storage, whose chunks the device may be able to decode, and may be damaged."""
+    """An array in storage, whose chunks we may be able to decode, and may be damaged."""
+
+    locates_when_planned = False
+    """Whether `locate` must run on the thread that submits a block, and not on a reader's."""
 
     def __init__(self, array: Any) -> None:
         super().__init__(array)
         self.chunk_bytes = math.prod(self.chunks or ()) * self.dtype.itemsize
-        self.why_not_on_device = None
+        self._framing: Framing | None = None
         try:
-            self.encoding = encoding = self._find_encoding()
-            self.framing = framing_for(encoding.steps, self.chunk_bytes)
-            is_swappable = not encoding.dtype.names and encoding.dtype.alignment <= 8
-            if encoding.dtype != self.dtype and not is_swappable:
-                raise LeftToLibrary("Its records or long floats have the other byte order.")
+            self._coding = self._find_coding()
+            self.route = "host"
+            self._framing = self._find_framing()
+            self.route, self.reason = "device", ""
         except (LeftToLibrary, Unsupported) as reason:
-            self.why_not_on_device = str(reason)
+            self.reason = str(reason)
 
     @abstractmethod
     def _find_encoding(self) -> Encoding:
         """Raises `LeftToLibrary`."""
 
     @abstractmethod
-    def locate(self, chunks: list[Shape]) -> Iterable[Location | None]:
-        """Where each chunk is now, or `None` if it was never written. Raises `LeftToLibrary`."""
+    def locate(self, chunks: Integers) -> Iterable[Located]:
+        """Where the chunks with these rows of coordinates are now, numbered as those rows.
+
+        Those that were never written are left out. Raises `Damage` and `LeftToLibrary`.
+        """
 
     @abstractmethod
     def name_of(self, chunk: Shape) -> str:
         """What an error calls the chunk at these coordinates, beginning with its file."""
 
-    def damaged(self, chunk: Shape, cause: str) -> ValueError:
-        return ValueError(f"{self.name_of(chunk)} is damaged: {cause}. Get a new copy of the file.")
-
-    def plan(self, selection: Selection) -> Reading:
-        with contextlib.suppress(LeftToLibrary):
-            if self.why_not_on_device is None:
-                return _ChunkReading(self, selection)
-        return super().plan(selection)
-
-    def read_into(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
+    def _find_coding(self) -> Coding:
+        steps, stored, fill, axis_order = self._find_encoding()
+        stages = stages_for(steps, self.chunk_bytes)
+        if stored != self.dtype and (stored.names or stored.alignment > 8):
+            raise LeftToLibrary("Its records or long floats have the other byte order.")
+        if not self.chunk_bytes:
+            raise LeftToLibrary("Its items have no bytes.")
         try:
-            super().read_into(selection, memory)
+            GATHER.compile(), ASSEMBLE.compile(), table_of(stages)
+        except vpp.CompileError as error:
+            message = f"Decoding with the array's own library, which is slower: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            raise LeftToLibrary("vppacc's decoders need a C++ compiler.") from None
+        self._strides = strides_of(self.chunks or (), stored.itemsize, axis_order)
+        return Coding(stages, self.chunk_bytes, stored, fill)
+
+    def _find_framing(self) -> Framing:
+        """Raises `Unsupported`, or `LeftToLibrary`, if the chunks are for the host to decode."""
+        return framing_for(self._coding.stages, self.chunk_bytes)
+
+    def plan(self, selection: Selection, on_host: bool) -> Reading:
+        if self.route != "library":
+            cover = Cover(selection, self.chunks or (), self._strides, self.dtype.itemsize)
+            with contextlib.suppress(LeftToLibrary), self.naming_damage(cover):
+                return _ChunkReading(self, selection, cover, self._choose(cover, on_host))
+        return super().plan(selection, on_host)
+
+    def _choose(self, cover: Cover, on_host: bool) -> Reading:
+        coding, touched = self._coding, len(cover.chunks) * self.chunk_bytes
+        is_thin = touched > _MOST_HELD_PER_BYTE * cover.nbytes
+        if (
+            is_thin
+            and not coding.stages
+            and self.chunk_bytes > _LARGE_CHUNK
+            and self._reads_parts()
+        ):
+            raise LeftToLibrary
+        locate = partial(self._locate_sound, cover)
+        framing = None if on_host else self._framing
+        if framing or self.locates_when_planned:
+            allowed = max(_MOST_HELD_PER_BYTE * max(cover.nbytes, self.chunk_bytes), _ALWAYS_HELD)
+            located = list(_within(allowed, locate()))
+            if framing and sum(entries["size"].sum() for _, entries in located) <= allowed:
+                return DeviceReading(coding, framing, cover, located)
+            locate = partial(iter, located)
+        if on_host or touched > _MOST_UPLOADED_PER_BYTE * cover.nbytes:
+            return HostReading(coding, cover, locate)
+        return WholeChunkReading(coding, cover, locate)
+
+    def _reads_parts(self) -> bool:
+        """Whether the library reads only the wanted part of a chunk that is not compressed."""
+        return False
+
+    def _locate_sound(self, cover: Cover) -> Iterator[Located]:
+        # Even a size word for each byte would not make a chunk larger than this.
+        largest = 8 * self.chunk_bytes + _LARGE_CHUNK
+        for located in self.locate(cover.chunks):
+            if len(entries := located.entries):
+                if (size := entries["size"].max()) > largest:
+                    number = entries["number"][entries["size"].argmax()]
+                    raise Damage(number, f"it has {size:,} bytes")
+                yield located
+
+    @contextlib.contextmanager
+    def naming_damage(self, cover: Cover) -> Iterator[None]:
+        try:
+            yield
+        except Damage as damage:
+            name = self.name_of(tuple(cover.chunks[damage.number].tolist()))
+            message = f"{name} is damaged: {damage.cause}. Get a new copy of the file."
+            raise ValueError(message) from None
+
+    def read_with_library(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
+        try:
+            super().read_with_library(selection, memory)
         except Exception as error:
             if _may_be_damage(error) and self.chunks:
                 self._blame_a_chunk(selection, self.chunks[: self._rank])
@@ -117,6 +174,14 @@ class ChunkedSource(LibrarySource):
         return self._rank > 0
 
 
+def _within(allowed: int, located: Iterable[Located]) -> Iterator[Located]:
+    """Chunks that had to be fetched to be located are held until their block is read."""
+    for each in located:
+        if isinstance(each.holder, InMemory) and (allowed := allowed - len(each.holder.data)) < 0:
+            raise LeftToLibrary
+        yield each
+
+
 def _may_be_damage(error: Exception) -> bool:
     is_the_systems = isinstance(error, OSError) and error.errno is not None
     others = vpp.Error | MemoryError | ConnectionError | TimeoutError
@@ -124,114 +189,40 @@ def _may_be_damage(error: Exception) -> bool:
 
 
 class _ChunkReading(Reading):
-    """The chunks of a selection, which are located now and read later.
+    """One of our routes, with the library behind it.
 
-    Some things come to light only after the memory has been taken: a file has been rewritten, a
-    chunk has another codec than the array declares, or there is no compiler. The library then
-    reads the block in `unpack`, which is slow but right.
+    Some things come to light only after the memory has been taken: a file has been rewritten, or a
+    chunk has another codec than its array declares. The library then reads the block, which is
+    slow but right.
     """
 
-    def __init__(self, source: ChunkedSource, selection: Selection) -> None:
-        self._source, self._selection = source, selection
-        sizes, itemsize = source.chunks or (), source.dtype.itemsize
-        strides = strides_of(sizes, itemsize, source.encoding.axis_order)
-        self._cover = Cover(selection, sizes, strides, itemsize)
-        self._locations = self._locate()
-        has_all = all(self._locations)
-        self._decoder = Decoder(source.framing, self._cover, source.encoding.dtype, has_all)
-        self._uploaded: list[Part] | None = None
-        """What `load` found, unless it left the block to the library."""
-        nbytes = sum(location.size for location in self._locations if location)
-        self.nbytes = nbytes + -nbytes % VECTOR
-
-    def unpacked_bytes(self, on_cpu: bool) -> int:
-        return self._decoder.allocated_bytes(on_cpu)
-
-    def _locate(self) -> list[Location | None]:
-        chunks, chunk_bytes, locations = self._cover.chunks, self._source.chunk_bytes, []
-        allowed = _MOST_UPLOADED_PER_BYTE * max(self._cover.nbytes, chunk_bytes)
-        allowed = max(allowed, _ALWAYS_UPLOADED)
-        for chunk, location in zip(chunks, self._source.locate(chunks), strict=True):
-            if location:
-                # Even a size word for each byte would not make a chunk larger than this.
-                if location.size > 8 * chunk_bytes + 1024:
-                    raise self._source.damaged(chunk, f"it has {location.size:,} bytes")
-                if (allowed := allowed - location.size) < 0:
-                    raise LeftToLibrary
-            locations.append(location)
-        return locations
+    def __init__(
+        self, source: ChunkedSource, selection: Selection, cover: Cover, ours: Reading
+    ) -> None:
+        self._source, self._selection, self._cover, self._ours = source, selection, cover, ours
+        self.nbytes, self.unpacked_nbytes = ours.nbytes, ours.unpacked_nbytes
+        self._is_left = False
 
     def load(self, memory: NDArray[np.uint8]) -> None:
         try:
-            _read(filter(None, self._locations), memory.data)
-            self._uploaded = list(self._parse(memory.data))
-        except LeftToLibrary:
-            self._uploaded = None
-
-    def _parse(self, data: memoryview) -> Iterator[Part]:
-        end, framing, size = 0, self._source.framing, self._source.chunk_bytes
-        for number, location in enumerate(self._locations):
-            if not location:
-                continue
-            start, end = end, end + location.size
-            try:
-                if location.is_compressed:
-                    header = framing.read_header(data[start:end])
-                else:
-                    header = stored(data[start:end], size)
-            except Damage as cause:
-                raise self._source.damaged(self._cover.chunks[number], str(cause)) from None
-            if header is None:
-                raise LeftToLibrary
-            yield Part(number, header, start, end, 0, header.block_of(size - 1) + 1, number * size)
+            with self._source.naming_damage(self._cover):
+                self._ours.load(memory)
+        except (LeftToLibrary, Foreign):
+            self._is_left = True
+        if self._is_left and self._has_room:
+            self._source.read_with_library(self._selection, memory[: self._cover.nbytes])
 
     def unpack(self, data: Any, acc: Any) -> Any:
-        if self._uploaded is not None:
-            try:
-                return self._decoder.decode(acc, data, self._uploaded, self._source.encoding.fill)
-            except Undecodable as failure:
-                chunk = self._cover.chunks[failure.args[0]]
-                raise self._source.damaged(chunk, "a block does not decode") from None
-            except vpp.CompileError as error:
-                message = f"Decoding with the array's own library, which is slower: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-        block = np.empty(self._cover.nbytes, np.uint8)
-        self._source.read_into(self._selection, block)
-        return acc.xp.asarray(block)
+        if not self._is_left:
+            with self._source.naming_damage(self._cover):
+                return self._ours.unpack(data, acc)
+        if self._has_room:
+            return data[: self._cover.nbytes]
+        items = np.empty(self._cover.nbytes, np.uint8)
+        self._source.read_with_library(self._selection, items)
+        return acc.xp.asarray(items)
 
-
-@contextlib.contextmanager
-def opened(file: KnownFile) -> Iterator[Read]:
-    """If the file has changed since its chunks were located, the library takes over."""
-    try:
-        with file.opened() as read:
-            yield read
-    except OSError as error:
-        if error.errno == errno.ESTALE:
-            raise LeftToLibrary from None
-        raise
-
-
-def _read(locations: Iterable[Location], memory: memoryview) -> None:
-    """Put the chunks end to end."""
-    for holder, group in itertools.groupby(locations, lambda location: location.holder):
-        if isinstance(holder, bytes):
-            for location in group:
-                memory[: location.size], memory = holder, memory[location.size :]
-            continue
-        with opened(holder) as read:
-            for offset, size in _joined(group):
-                read(memory[:size], offset)
-                memory = memory[size:]
-    memory[:] = bytes(len(memory))
-
-
-def _joined(locations: Iterable[Location]) -> list[list[int]]:
-    """The offsets and sizes of the ranges to read: neighbours in the file share one."""
-    ranges: list[list[int]] = []
-    for _, offset, size, _ in locations:
-        if ranges and sum(ranges[-1]) == offset:
-            ranges[-1][1] += size
-        else:
-            ranges.append([offset, size])
-    return ranges
+    @property
+    def _has_room(self) -> bool:
+        """Whether the items fit in the memory that is uploaded."""
+        return self.nbytes >= self._cover.nbytes

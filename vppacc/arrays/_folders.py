@@ -8,6 +8,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vppacc._files.versions import version_of
 from vppacc.arrays._selection import Shape, coordinates_in
 
@@ -21,6 +24,15 @@ def file_shape(array: Any) -> Shape | None:
         return tuple(array.shards or array.chunks)
     except NotImplementedError:
         return None
+
+
+def keys_of(metadata: Any, files: NDArray[np.int64]) -> list[str]:
+    """`encode_chunk_key` for many rows of coordinates, which would take microseconds for each."""
+    # Both of Zarr's encodings only join the numbers. A plugin's may do anything.
+    if metadata.zarr_format == 3 and metadata.chunk_key_encoding.name not in ("default", "v2"):
+        return [metadata.encode_chunk_key(tuple(file)) for file in files.tolist()]
+    pattern: str = metadata.encode_chunk_key((1,) * files.shape[1]).replace("1", "%d") + "\0"
+    return (pattern * len(files) % tuple(files.ravel().tolist())).split("\0")[:-1]
 
 
 def stamp_of_file(array: Any, folder: str, coordinates: Shape) -> object:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import importlib
+import itertools
 import operator
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -17,13 +18,24 @@ from numpy.typing import ArrayLike, NDArray
 
 from vppacc._files.routes import Routing
 from vppacc._files.versions import KnownFile, Version
-from vppacc.arrays._chunks import ChunkedSource, Encoding, LeftToLibrary, Location
+from vppacc.arrays._chunks import ChunkedSource, Encoding
+from vppacc.arrays._cover import Integers
+from vppacc.arrays._holders import (
+    InFile,
+    InMemory,
+    LeftToLibrary,
+    Located,
+    entries_of,
+    entries_within,
+)
 from vppacc.arrays._ranges import Extent, RangeReading
 from vppacc.arrays._selection import Selection, Shape
 from vppacc.arrays._source import Reading
 
 
 class Hdf5Source(ChunkedSource):
+    locates_when_planned = True  # the caller may hold h5py's lock
+
     def __init__(self, dataset: h5py.Dataset, routing: Routing) -> None:
         if not dataset.id.valid or dataset.shape is None:
             raise ValueError("The dataset has no shape, or its file is closed.")
@@ -47,6 +59,8 @@ class Hdf5Source(ChunkedSource):
             self._file = KnownFile(path, self._name, Version.of(os.stat(path)), True, routing)
         super().__init__(dataset)
         self._extent = self._find_extent()
+        if self._extent:
+            self.route, self.reason = "direct", "It is not compressed."
 
     def _find_encoding(self) -> Encoding:
         dataset = self.array
@@ -56,6 +70,8 @@ class Hdf5Source(ChunkedSource):
             raise LeftToLibrary("It is virtual. Open the datasets that it is made of instead.")
         if _needs_converting(dataset):
             raise LeftToLibrary("HDF5 has to convert its items.")
+        if not self.chunks or not (self._filters or self._file):
+            raise LeftToLibrary("It is not compressed, and only HDF5 knows where it lies.")
         properties = dataset.id.get_create_plist()
         is_filled = properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER
         has_fill = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
@@ -75,14 +91,14 @@ class Hdf5Source(ChunkedSource):
     def name_of(self, chunk: Shape) -> str:
         return f"{self._name}: chunk {chunk} of {self._dataset_name}"
 
-    def plan(self, selection: Selection) -> Reading:
+    def plan(self, selection: Selection, on_host: bool) -> Reading:
         with self.handle.turn():
             self._require_open()
             if self._extent:
                 return RangeReading(self._extent, selection)
             if any(map(operator.lt, self.array.shape, self.shape)):
                 raise ValueError(f"{self._name}: {self._dataset_name} has shrunk. Open it again.")
-            return super().plan(selection)
+            return super().plan(selection, on_host)
 
     def _read(self, key: tuple[Any, ...]) -> Any:
         with self.handle.turn():
@@ -94,20 +110,25 @@ class Hdf5Source(ChunkedSource):
             cause = "The file is closed. Keep it open until its blocks have been read"
             raise OSError(errno.EBADF, cause, self._name)
 
-    def locate(self, chunks: list[Shape]) -> Iterator[Location | None]:
-        found = self._look_up(chunks, self._file) if self._file else map(self._fetch, chunks)
-        for chunk, location in zip(chunks, found, strict=True):
+    def _reads_parts(self) -> bool:
+        return True
+
+    def locate(self, chunks: Integers) -> Iterator[Located]:
+        if self._file:
+            found: Iterable[Located] = [self._look_up(chunks, self._file)]
+        else:
+            found = itertools.starmap(self._fetch, enumerate(chunks.tolist()))
+        for located in found:
             # HDF5 can be told to leave edge chunks unfiltered, and does not mark them.
-            is_full_size = location and location.size == self.chunk_bytes
-            if location and location.is_compressed and is_full_size and self._is_at_edge(chunk):
-                raise LeftToLibrary
-            yield location
+            entries = located.entries
+            is_doubtful = (entries["size"] == self.chunk_bytes) & (entries["skipped"] == 0)
+            if self._filters and is_doubtful.any():
+                whole = np.floor_divide(self.shape, self.chunks or ())
+                if (chunks[entries["number"][is_doubtful]] >= whole).any():
+                    raise LeftToLibrary
+            yield located
 
-    def _is_at_edge(self, chunk: Shape) -> bool:
-        axes = zip(chunk, self.chunks or (), self.shape, strict=True)
-        return any((number + 1) * size > length for number, size, length in axes)
-
-    def _fetch(self, chunk: Shape) -> Location:
+    def _fetch(self, number: int, chunk: list[int]) -> Located:
         """Have h5py take the chunk's bytes now, since its address is not to be relied on."""
         # Until a dataset has a chunk in its file, h5py takes a stray number for a chunk's size, and
         # can write beyond its buffer. Counting the chunks also flushes those in HDF5's cache.
@@ -119,18 +140,12 @@ class Hdf5Source(ChunkedSource):
             skipped_filters, data = self.array.id.read_direct_chunk(corner)
         except (OSError, RuntimeError):  # it was never written, or the library will say what else
             raise LeftToLibrary from None
-        return Location(data, 0, len(data), not skipped_filters & 1)
+        return Located(InMemory(data), entries_of(number, 0, len(data), skipped_filters))
 
-    def _look_up(self, chunks: list[Shape], file: KnownFile) -> Iterator[Location | None]:
+    def _look_up(self, chunks: Integers, file: KnownFile) -> Located:
         self._index = self._index or self._read_index()
-        for chunk, entry in zip(chunks, self._index.find(chunks), strict=True):
-            if entry is None:
-                yield None
-                continue
-            offset, size, skipped_filters = entry
-            if offset + size > file.version.size:
-                raise self.damaged(chunk, "it reaches past the end of the file")
-            yield Location(file, offset, size, not skipped_filters & 1)
+        numbers, rows = self._index.find(chunks)
+        return Located(InFile(file), entries_within(file.version.size, numbers, *rows.T))
 
     def _read_index(self) -> _Index:
         try:
@@ -173,14 +188,12 @@ class _Index:
         order = np.argsort(keys)
         self._keys, self._entries = keys[order], table[order, rank:]
 
-    def find(self, chunks: list[Shape]) -> list[list[int] | None]:
-        """For each, its offset, its size and its mask of skipped filters; or `None`."""
-        if not len(self._keys):
-            return [None] * len(chunks)
+    def find(self, chunks: Integers) -> tuple[Integers, NDArray[np.uint64]]:
+        """The numbers of those that were written, and their offsets, sizes and skipped filters."""
         wanted = _keys(chunks)
-        rows = self._keys.searchsorted(wanted).clip(max=len(self._keys) - 1)
-        found = zip(self._entries[rows].tolist(), self._keys[rows] == wanted, strict=True)
-        return [entry if is_written else None for entry, is_written in found]
+        rows = self._keys.searchsorted(wanted)
+        numbers = np.flatnonzero(self._keys.searchsorted(wanted, "right") > rows)
+        return numbers, self._entries[rows[numbers]]
 
 
 def _keys(chunks: ArrayLike) -> NDArray[np.bytes_]:

@@ -15,11 +15,10 @@ from vppacc.arrays._source import Reading, Source
 
 
 class LibrarySource(Source):
-    why_not_on_device: str | None = "Only its own library can read this kind of array."
-
     def __init__(self, array: Any) -> None:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError("The array is masked, and a kernel would not see that. Pass its data.")
+        self.route, self.reason = "library", "vppacc does not know this kind of array."
         self.handle = Handle(array)
         self.whereabouts = self.handle.whereabouts
         with self.handle.turn():
@@ -33,10 +32,10 @@ class LibrarySource(Source):
     def array(self) -> Any:
         return self.handle.array
 
-    def plan(self, selection: Selection) -> Reading:
+    def plan(self, selection: Selection, on_host: bool) -> Reading:
         return LibraryReading(self, selection)
 
-    def read_into(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
+    def read_with_library(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
         target: NDArray[Any] = np.ndarray(selection.counts, self.dtype, memory)
         first, others = selection.axes[:1], selection.axes[1:]
         if not first or isinstance(first[0], range) or self._takes_lists():
@@ -95,19 +94,12 @@ def _dtype_of(handle: Handle) -> np.dtype[Any]:
 
 class LibraryReading(Reading):
     def __init__(self, source: LibrarySource, selection: Selection) -> None:
-        self.handle = source.handle
         self._source = source
         self._selection = selection
-        self._already_read: NDArray[np.uint8] | None = None
         self.nbytes = math.prod(selection.counts) * source.dtype.itemsize
 
-    def read_now(self) -> None:
-        """On this thread, so that `load` only has to copy."""
-        self.load(memory := np.empty(self.nbytes, np.uint8))
-        self._already_read = memory
+    def needs_this_thread(self, is_whole_job: bool) -> bool:
+        return self._source.handle.needs_this_thread(is_whole_job)
 
     def load(self, memory: NDArray[np.uint8]) -> None:
-        if self._already_read is None:
-            self._source.read_into(self._selection, memory)
-        else:
-            memory[...] = self._already_read
+        self._source.read_with_library(self._selection, memory)

@@ -87,9 +87,8 @@ def map_blocks(
             report = stack.enter_context(_reporting(progress, math.prod(array.shape) * itemsize))
             watch = stack.enter_context(_watching(array, target, has_halo))
         assembly = Assembly(array.shape, tiling.cut_axes, target, watch.gate)
-        on_cpu = all(device.kind == "cpu" for device in acc.devices)
         # An empty array has no tiles, but the kernel must still show what kind of result it gives.
-        tiles = [array[...]] if 0 in array.shape else array._blocks(tiling, watch, on_cpu)
+        tiles = [array[...]] if 0 in array.shape else array._blocks(tiling, watch)
         blocks, again = itertools.tee(tiles)
         results: Any = acc.map(blocks, map(assembly.part_for, again), **kwargs)
         stack.callback(results.close)  # which cancels the calls that have not begun

@@ -5,9 +5,6 @@ from __future__ import annotations
 import os
 import stat
 
-import numpy as np
-from numpy.typing import NDArray
-
 from vppacc._files import npy
 from vppacc._files.inspecting import absolute
 from vppacc._files.routes import Routing
@@ -19,7 +16,7 @@ from vppacc.arrays._source import Reading, Source
 
 
 class NpySource(Source):
-    why_not_on_device = "A .npy file is not compressed, so it is read straight into pinned memory."
+    route, reason = "direct", "A .npy file is not compressed."
 
     def __init__(self, name: str, routing: Routing) -> None:
         status = os.stat(name)
@@ -32,12 +29,8 @@ class NpySource(Source):
         place = bytes_in_file(file, len(header), shape, strides, stored.itemsize)
         self.whereabouts = Whereabouts(place)
 
-    def plan(self, selection: Selection) -> Reading:
+    def plan(self, selection: Selection, on_host: bool) -> Reading:
         return RangeReading(self._extent, selection)
-
-    def read_into(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
-        (reading := self.plan(selection)).load(memory)
-        memory[...] = selection.arrange(np, memory, self.dtype.itemsize, reading.is_transposed)
 
 
 def _read_header(name: str, status: os.stat_result) -> tuple[npy.Header, bytes]:

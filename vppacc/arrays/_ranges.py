@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vppacc._files.versions import KnownFile, Read, stale
+from vppacc._files.versions import KnownFile, OpenFile, stale
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for, strides_of
 from vppacc.arrays._source import Reading
 
@@ -42,19 +42,19 @@ class RangeReading(Reading):
         file, offset, shape, stored, is_transposed, header = self._extent
         step = -1 if is_transposed else 1
         strides = strides_of(shape[::step], stored.itemsize)
-        with file.opened() as read:
-            read(found := memoryview(bytearray(len(header))), 0)
+        with file.opened() as opened:
+            opened.read(found := memoryview(bytearray(len(header))), 0)
             if found != header:
                 raise stale()
             # An axis of one position in front gives even a single item an axis to be read along.
             axes = range(1), *self._axes[::step]
-            _gather(read, offset, axes, (1, *strides), stored.itemsize, memory)
+            _gather(opened, offset, axes, (1, *strides), stored.itemsize, memory)
         if stored != (native := stored.newbyteorder("=")):
             memory.view(native)[...] = memory.view(stored).astype(native)
 
 
 def _gather(
-    read: Read,
+    file: OpenFile,
     offset: int,
     axes: Sequence[Axis],
     strides: Shape,
@@ -75,9 +75,9 @@ def _gather(
     for base in map(sum, itertools.product([offset], *outer)):
         for slab in slabs:
             if slab.span == slab.nbytes:
-                read(target[done : done + slab.nbytes], base + slab.start)
+                file.read(target[done : done + slab.nbytes], base + slab.start)
             else:
-                read(spare.data[: slab.span], base + slab.start)
+                file.read(spare.data[: slab.span], base + slab.start)
                 slab.pick(spare, memory[done : done + slab.nbytes])
             done += slab.nbytes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,26 @@ from numpy.typing import NDArray
 from vppacc.arrays._places import Whereabouts
 from vppacc.arrays._selection import Selection, Shape
 
+Route: TypeAlias = Literal["device", "host", "direct", "library"]
+
+_ROUTES = {
+    "device": "It is decoded on the device.",
+    "host": "vppacc decodes it on the readers' threads.",
+    "direct": "It is read straight into pinned memory.",
+    "library": "It is read by its own library.",
+}
+
 
 class Reading(ABC):
-    """One selection on its way: what a `Block` does as a `vpp.Loadable`, for one kind of source."""
+    """One selection on its way: what a `Block` does as a `vpp.Loadable`, for one kind of source.
+
+    It is loaded once.
+    """
 
     nbytes: int
     """Those that are uploaded."""
+    unpacked_nbytes = 0
+    """The most that `unpack` allocates."""
     is_transposed = False
     """Whether the unpacked bytes are in Fortran's order."""
 
@@ -29,13 +43,32 @@ class Reading(ABC):
         """From those, make the items' bytes, in the machine's byte order."""
         return data
 
-    def unpacked_bytes(self, on_cpu: bool) -> int:
-        """The most that `unpack` allocates."""
-        return 0
+    def needs_this_thread(self, is_whole_job: bool) -> bool:
+        """Whether `load` must run now, on the thread that planned it: see `Handle`."""
+        return False
+
+
+class LoadedReading(Reading):
+    """Another, which is loaded now, so that a reader's thread only has to copy."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self.nbytes, self.unpacked_nbytes = reading.nbytes, reading.unpacked_nbytes
+        self.is_transposed = reading.is_transposed
+        self._loaded = np.empty(self.nbytes, np.uint8)
+        reading.load(self._loaded)
+
+    def load(self, memory: NDArray[np.uint8]) -> None:
+        memory[...] = self._loaded
+
+    def unpack(self, data: Any, acc: Any) -> Any:
+        return self._reading.unpack(data, acc)
 
 
 class Source(ABC):
-    why_not_on_device: str | None
+    route: Route
+    reason: str
+    """A sentence that says why it takes no quicker route. It is empty for the device's."""
     whereabouts: Whereabouts
 
     def __init__(self, shape: Any, dtype: np.dtype[Any], chunks: Shape | None = None) -> None:
@@ -55,10 +88,20 @@ class Source(ABC):
                 "Its metadata is damaged: get a new copy."
             )
 
-    @abstractmethod
-    def plan(self, selection: Selection) -> Reading:
-        """Called on the thread that submits a block. The selection is not empty."""
+    @property
+    def route_in_words(self) -> str:
+        return f"{self.reason} {_ROUTES[self.route]}".strip()
 
     @abstractmethod
+    def plan(self, selection: Selection, on_host: bool) -> Reading:
+        """Called on the thread that submits a block. The selection is not empty.
+
+        Args:
+            on_host: Whether `load` must give the items themselves, and leave nothing to `unpack`.
+        """
+
     def read_into(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
         """Read its items on the host, now, in C order and in the machine's byte order."""
+        (reading := self.plan(selection, on_host=True)).load(memory)
+        if selection.count_copies(reading.is_transposed):
+            memory[...] = selection.arrange(np, memory, self.dtype.itemsize, reading.is_transposed)

@@ -18,13 +18,22 @@ BAD_ROW = -2
 LARGEST_ROOM = (1 << 31) - 1
 
 
-class Codec(ABC):
-    """One way of compressing. It runs as a kernel does, on flat device arrays of bytes."""
+class HostCodec(ABC):
+    """One way of compressing, which a library decodes on the host."""
 
     name: str
     """What Blosc and bitshuffle call it."""
     bare_names: tuple[str | int, ...] = ()
     """The names in Zarr, and the filters' numbers in HDF5, under which a chunk is one stream."""
+
+    @abstractmethod
+    def host_decoder(self) -> int:
+        """The address of a `Decoder`: see host.h. Raises `vpp.CompileError`."""
+
+
+class Codec(HostCodec):
+    """One that a device has too. It runs as a kernel does, on flat device arrays of bytes."""
+
     most_expansion: int
     """No byte of a stream stands for more bytes than this."""
     largest_stream: int

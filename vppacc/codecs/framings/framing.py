@@ -1,123 +1,102 @@
-"""What all framings share. The host checks a chunk's header, and the device does the rest.
-
-A chunk decodes block by block. A block is stored as one or more streams, and its bytes may have
-been shuffled before they were compressed.
-"""
+"""Decoding chunks on a device. The host checks their headers, and the device does the rest."""
 
 from __future__ import annotations
 
-import bisect
-from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import vppacc as vpp
-from vppacc._kernel import kernel_beside
-from vppacc.codecs.codec import Codec
-from vppacc.codecs.shuffles import THREADS, UNSHUFFLED, decode_shuffled
+from vppacc._kernel import HostCode, kernel_beside
+from vppacc.codecs.codec import Codec, allocate
+from vppacc.codecs.shuffles import THREADS, unshuffle
+from vppacc.codecs.stages import BAD_STREAM, Kind, Stage, error_for, table_of
 
-STORED, BARE, BLOSC, BITSHUFFLE, PLAIN_LZ4 = range(5)
 VECTOR = 16
 """The kernels read this many bytes at once, so a source is a multiple of it."""
 
-_STORED_BLOCK = 64 << 10  # so that many warps share the copy
-_TABLE_BYTES = 192  # for a stream: its rows, its status, and at worst a `Chunk` of its own
+_HEADER = "layout header_size block_size blocked_bytes item_size shuffle streams"
+_PART = "start end nbytes first_block end_block origin first_row"
+CHUNK = np.dtype([(name, np.int64) for name in f"{_HEADER} {_PART}".split()])
+"""See chunk.cuh."""
+
+_HEADERS = HostCode(__file__, "headers.cpp")
+_STORED_BLOCK = 64 << 10  # as in header.h
+_TABLE_BYTES = 192  # for a stream: its rows, its status, and at worst a `CHUNK` of its own
+_BLOSC_BLOCKS = 64 << 10, 1 << 20  # the least and the most that Blosc chooses for a split block
+_MOST_SPLITS, _SHORTEST_SPLIT = 16, 128
 
 
-class Damage(Exception):
-    """A chunk contradicts the array or itself. The message says how."""
+class Framing:
+    """That of one array's chunks, which each decode to `chunk_bytes`."""
 
+    def __init__(self, stage: Stage, codec: Codec, chunk_bytes: int) -> None:
+        self._stage, self._codec, self._chunk_bytes = stage, codec, chunk_bytes
+        smallest, largest = _expected_sizes(stage, chunk_bytes)
+        self._usual_stream = min(smallest, chunk_bytes, _STORED_BLOCK)
+        self.block_size = min(largest, chunk_bytes)
+        """The largest that the array's metadata leads one to expect."""
 
-class Undecodable(Exception):
-    """Its argument is the `number` of the first part with a damaged stream."""
-
-
-class Header(NamedTuple):
-    """The first fields of `Chunk` in list_streams.cu."""
-
-    layout: int
-    nbytes: int
-    """The header's own length."""
-    block_size: int
-    blocked_bytes: int
-    """How much of the chunk lies in blocks. The few bytes after that count as one more."""
-    item_size: int = 1
-    shuffle: int = UNSHUFFLED
-    streams: int = 1
-    """In a full block."""
-
-    def block_of(self, byte: int) -> int:
-        if byte < self.blocked_bytes:
-            return byte // self.block_size
-        return -(-self.blocked_bytes // self.block_size)
-
-    def start_of(self, block: int) -> int:
-        return min(block * self.block_size, self.blocked_bytes)
-
-
-def stored(chunk: memoryview, nbytes: int, skip: int = 0) -> Header:
-    """That of a chunk that is not compressed after all."""
-    if len(chunk) - skip < nbytes:
-        raise Damage("it is cut short")
-    return Header(STORED, skip, _STORED_BLOCK, nbytes)
-
-
-class Part(NamedTuple):
-    """A chunk in the source, and which of its bytes are decoded to where."""
-
-    number: int
-    """What its caller knows it by."""
-    header: Header
-    start: int
-    """That of the whole chunk, in the source."""
-    end: int
-    first_block: int
-    end_block: int
-    origin: int
-    """Where in the target the chunk's first byte goes, or would go. It may be negative."""
-
-
-class Framing(ABC):
-    """That of one array's chunks, which each decode to `chunk_bytes`.
-
-    `block_size` is the largest block that the array's metadata leads one to expect.
-    """
-
-    may_shuffle = False
-
-    def __init__(self, codec: Codec, chunk_bytes: int, block_size: int) -> None:
-        self.codec = codec
-        self.chunk_bytes = chunk_bytes
-        self.block_size = self.usual_stream = max(1, min(block_size, chunk_bytes))
-
-    @abstractmethod
-    def read_header(self, chunk: memoryview) -> Header | None:
-        """It is `None` if only the chunk's own library can decode it. Raises `Damage`."""
-
-    def scratch_bytes(self, nbytes: int, on_cpu: bool) -> int:
+    def scratch_bytes(self, nbytes: int) -> int:
         """The most that `decode` allocates, for a target of this size."""
-        rows = 2 + nbytes // min(self.usual_stream, _STORED_BLOCK)
-        shuffled = min(self.block_size, nbytes) if on_cpu else nbytes
-        return self.may_shuffle * shuffled + _TABLE_BYTES * rows
+        may_shuffle = self._stage.kind in (Kind.BLOSC, Kind.BITSHUFFLE)
+        return may_shuffle * nbytes + _TABLE_BYTES * (2 + nbytes // self._usual_stream)
 
-    def decode(self, acc: vpp.VPP_ACC, source: Any, parts: list[Part], target: Any) -> None:
-        """Decode the parts, and wait for that. Raises `Undecodable`."""
-        chunks, first_rows, rows = [], [], 0
-        for _, header, start, end, first, stop, origin in parts:
-            # In the order of the fields of `Chunk`, in list_streams.cu.
-            chunks.append((*header, start, end, self.chunk_bytes, first, stop, origin, rows))
-            first_rows.append(rows)
-            rows += (stop - first) * header.streams
-        streams, _ = tables = acc.xp.empty((2, rows, 4), np.int64)
-        arguments = source, acc.xp.asarray(np.array(chunks, np.int64)), *tables
-        threads = 1 if acc.device.kind == "cpu" else THREADS
-        kernel_beside(__file__, "list_streams.cu", "list_streams")(len(parts), threads, arguments)
+    def read_headers(
+        self, source: NDArray[np.uint8], entries: NDArray[Any], wanted: NDArray[np.int64]
+    ) -> NDArray[Any]:
+        """A `CHUNK` for each chunk, which lacks only its origin. Raises `Damage` and `Foreign`.
 
-        if largest := max(part.header.block_size * bool(part.header.shuffle) for part in parts):
-            sizes = decode_shuffled(acc, self.codec, source, tables, target, largest)
-        else:
-            sizes = self.codec.decode(acc, source, streams, target)
+        Args:
+            entries: For each, its `number`, its `offset` and `size` in `source`, and whether it
+                has `skipped` the stage.
+            wanted: For each, the start and the end of the decoded bytes that are wanted.
+        """
+        chunks, culprit = np.zeros(len(entries), CHUNK), np.zeros(1, np.int64)
+        chunks["layout"] = np.where(entries["skipped"] & 1, Kind.STORED, self._stage.kind)
+        chunks["start"], chunks["end"] = entries["offset"], entries["offset"] + entries["size"]
+        framing = table_of([self._stage]), self._codec.most_expansion
+        arguments = source, self._chunk_bytes, wanted, chunks, len(chunks), culprit
+        if fault := _HEADERS.call("read_headers", *framing, *arguments):
+            raise error_for(fault, entries["number"][culprit[0]])
+        return chunks
+
+    def decode(
+        self, acc: vpp.VPP_ACC, source: Any, chunks: NDArray[Any], numbers: Any, target: Any
+    ) -> None:
+        """Decode the chunks, and wait for that. Raises `Damage`, with one of `numbers`."""
+        counts = (chunks["end_block"] - chunks["first_block"]) * chunks["streams"]
+        ends = counts.cumsum()
+        chunks["first_row"] = ends - counts
+        streams, blocks = acc.xp.empty((2, int(ends[-1]), 4), np.int64)
+        arguments = source, acc.xp.asarray(chunks.view(np.int64)), streams, blocks
+        kernel_beside(__file__, "list_streams.cu", "list_streams")(len(chunks), THREADS, arguments)
+
+        largest_shuffled = int(chunks["block_size"].max(initial=0, where=chunks["shuffle"] > 0))
+        decoded = allocate(acc, len(target)) if largest_shuffled else target
+        sizes = self._codec.decode(acc, source, streams, decoded)
+        if largest_shuffled:
+            unshuffle(decoded, blocks, largest_shuffled, target)
         if (is_damaged := sizes != streams[:, 3]).any():
             row = is_damaged.tolist().index(True)
-            raise Undecodable(parts[bisect.bisect(first_rows, row) - 1].number)
+            raise error_for(BAD_STREAM, numbers[ends.searchsorted(row, "right")])
+
+
+def decoded_ranges(chunks: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The start and the end of the bytes that the wanted blocks of each chunk decode to."""
+    size, blocked = chunks["block_size"], chunks["blocked_bytes"]
+    has_rest = (chunks["end_block"] - 1) * size >= blocked
+    ends = np.where(has_rest, chunks["nbytes"], np.minimum(chunks["end_block"] * size, blocked))
+    return np.minimum(chunks["first_block"] * size, blocked), ends
+
+
+def _expected_sizes(stage: Stage, chunk_bytes: int) -> tuple[int, int]:
+    """That of the smallest stream, and that of the largest block."""
+    if stage.kind == Kind.BLOSC:
+        least, most = _BLOSC_BLOCKS
+        least = min(stage.block_size or least, chunk_bytes)
+        return max(least // _MOST_SPLITS, min(least, _SHORTEST_SPLIT)), max(stage.block_size, most)
+    group = 8 * stage.item_size
+    default = group * max(8192 // group, 16) if stage.kind == Kind.BITSHUFFLE else chunk_bytes
+    return (stage.block_size or default,) * 2

@@ -5,15 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 import vppacc as vpp
+from vppacc._kernel import HostCode
 from vppacc.codecs.codec import Codec
 from vppacc.codecs.lz4 import host, warps
 from vppacc.codecs.lz4.blocks import SMALLEST_BLOCK_SIZE, WORD
+
+_DECODER = HostCode(__file__, "decode.cpp", links=["lz4.block._block"])
 
 
 class Lz4(Codec):
     name = "lz4"
     most_expansion = 255
     largest_stream = 1 << 20
+
+    def host_decoder(self) -> int:
+        return _DECODER.address_of("decode_lz4")
 
     def decode(self, acc: vpp.VPP_ACC, source: Any, table: Any, target: Any) -> Any:
         statuses = acc.xp.empty(len(table), "int64")

@@ -2,7 +2,7 @@
 
 #include "../common.cuh"
 
-enum Shuffle : i64 { UNSHUFFLED, BY_BYTES, BY_BITS };  // as in __init__.py
+enum Shuffle : i64 { UNSHUFFLED, BY_BYTES, BY_BITS };
 
 // A decoded block of n items, and how it is shuffled.
 //   BY_BYTES: byte j of item i lies at j * n + i.

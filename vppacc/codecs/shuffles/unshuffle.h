@@ -1,7 +1,8 @@
-// Undoes the shuffle of each block in place, on one core. It is launched as a kernel of one thread.
+// Undoes the shuffle of a block, on one core.
 //
 // There are no intrinsics here: the loops are of the kinds that compilers turn into vector code.
 
+#include "../host.h"
 #include "block.cuh"
 
 typedef u64 Vector __attribute__((vector_size(32)));
@@ -24,7 +25,7 @@ static void interleave(const u8* rows, i64 count, i64 length, u8* out) {
 
 // The bytes in the same column of eight rows are a matrix of bits. This transposes one for each
 // byte of `Columns`, by exchanging the corners of every 2 x 2 square, every 4 x 4, and the whole.
-template <class Columns> __forceinline__ void transpose_bits(u8* rows, i64 length) {
+template <class Columns> static inline void transpose_bits(u8* rows, i64 length) {
   const u64 corners[] = {0x5555555555555555, 0x3333333333333333, 0x0f0f0f0f0f0f0f0f};
   Columns bits[8];
 #pragma GCC unroll 8
@@ -53,17 +54,13 @@ static void gather_bits(u8* rows, i64 length, u8* out) {
   interleave_fixed<8>(rows, length, out);
 }
 
-// `spare` has room for the largest block that is shuffled.
-extern "C" __global__ void unshuffle(u8* target, const Block* blocks, i64 count, u8* spare) {
-  for (const Block* block = blocks; block < blocks + count; block++) {
-    if (block->shuffle == UNSHUFFLED) continue;
-    u8* const bytes = target + block->place;
-    const i64 items = block->size / block->item_size;
-    if (block->shuffle == BY_BYTES)
-      memcpy(spare, bytes, items * block->item_size);
-    else
-      for (i64 byte = 0; byte < block->item_size; byte++)
-        gather_bits(bytes + byte * items, items / 8, spare + byte * items);
-    interleave(spare, block->item_size, items, bytes);
-  }
+// From `shuffled` into `out`, which is the block's own place. A shuffle of bits spoils `shuffled`,
+// and needs as many bytes in `spare`.
+static void unshuffle(const Block& block, u8* shuffled, u8* spare, u8* out) {
+  const i64 items = block.size / block.item_size, whole = items * block.item_size;
+  if (block.shuffle == BY_BITS)
+    for (i64 byte = 0; byte < block.item_size; byte++)
+      gather_bits(shuffled + byte * items, items / 8, spare + byte * items);
+  interleave(block.shuffle == BY_BITS ? spare : shuffled, block.item_size, items, out);
+  memcpy(out + whole, shuffled + whole, block.size - whole);
 }
