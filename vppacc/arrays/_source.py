@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -70,6 +71,8 @@ class Source(ABC):
     reason: str
     """A sentence that says why it takes no quicker route. It is empty for the device's."""
     whereabouts: Whereabouts
+    dims: tuple[str | None, ...] | None = None
+    """The names of its axes."""
 
     def __init__(self, shape: Any, dtype: np.dtype[Any], chunks: Shape | None = None) -> None:
         if dtype.hasobject:
@@ -87,6 +90,10 @@ class Source(ABC):
                 f"An array cannot have the shape {self.shape} in chunks of {chunks}. "
                 "Its metadata is damaged: get a new copy."
             )
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return {}
 
     @property
     def route_in_words(self) -> str:
