@@ -20,7 +20,8 @@ from tests.support import ROOT
 
 FOLDER = ROOT / ".gpu-bundle"
 LARGEST_MIB = 58
-WANTED = ["distributed", "hdf5plugin", "lz4", "netCDF4", "nvtx", "zarr"]
+WANTED = ["deflate", "distributed", "google-crc32c", "hdf5plugin", "lz4", "netCDF4", "nvtx"]
+WANTED += ["zarr", "zstandard"]
 MACHINES_OWN = ["h5py", "numpy"]  # They are large, and its other packages were built for them.
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 29))]
 

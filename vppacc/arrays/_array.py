@@ -20,6 +20,7 @@ from vppacc.arrays._npy import NpySource
 from vppacc.arrays._selection import Selection, Shape, select
 from vppacc.arrays._source import Route, Source
 from vppacc.arrays._tiling import Halo, TileShape, Tiling
+from vppacc.arrays._views import ViewSource
 
 
 class Array:
@@ -146,6 +147,8 @@ def open(source: Any, *, mode: vpp.FileMode = vpp.h2c) -> Array:
         raise TypeError(f"{mode!r} is no file mode. Use vpp.h2c or vpp.p2p.")
     routing = routes.Routing(routes.Route.direct) if mode is vpp.p2p else routes.PLAIN
     with keeping_interrupts():
+        if isinstance(source, Block):
+            return Array(ViewSource(source._source, source._selection))
         return source if isinstance(source, Array) else Array(_source_for(source, routing))
 
 

@@ -13,7 +13,7 @@ import os
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -125,6 +125,14 @@ def whereabouts_of(array: Any) -> Whereabouts:
         behind = [place._replace(path=None) for place in behind]
     watched = {place: search.zarr_arrays[place] for place in {own, *behind} & {*search.zarr_arrays}}
     return Whereabouts(own, tuple(dict.fromkeys(behind)), frozenset(search.libraries), watched)
+
+
+def whereabouts_of_parts(parts: Sequence[Whereabouts]) -> Whereabouts:
+    """Those of an array that is made of others."""
+    places = dict.fromkeys(place for part in parts for place in part.places)
+    libraries = frozenset(library for part in parts for library in part.libraries)
+    zarr_arrays = {place: array for part in parts for place, array in part.zarr_arrays.items()}
+    return Whereabouts(Place(object()), tuple(places), libraries, zarr_arrays)
 
 
 def bytes_in_file(file: KnownFile, offset: int, shape: Any, strides: Any, itemsize: int) -> Place:

@@ -31,6 +31,8 @@ class Selection:
     reversed_axes: tuple[int, ...] = ()
     row_order: NDArray[np.intp] | None = None
     """For a list of rows that is out of order or has repeats: where each is in `axes[0]`."""
+    origins: tuple[int | None, ...] = ()
+    """For each axis of `shape`, the array's, or `None` for a new one. Tiles leave it empty."""
 
     @property
     def counts(self) -> Shape:
@@ -83,10 +85,12 @@ def select(shape: Shape, index: Any) -> Selection:
     """Interpret `index` as NumPy would, for an array of this shape."""
     keys = _without_ellipsis(index if isinstance(index, tuple) else (index,), len(shape))
     axes: list[Axis] = []
+    origins: list[int | None] = []
     result, reversed_axes, row_order = [], [], None
     for position, key in enumerate(keys):
         if key is None:
             result.append(1)
+            origins.append(None)
             continue
         length = shape[len(axes)]
         if isinstance(key, slice):
@@ -96,6 +100,7 @@ def select(shape: Shape, index: Any) -> Selection:
                 axis = axis[::-1]
             axes.append(axis if len(axis) > 1 else range(axis.start, axis.start + len(axis)))
             result.append(len(axis))
+            origins.append(len(axes) - 1)
         elif np.ndim(key) == 0:
             item = _position(key, length, len(axes))
             axes.append(range(item, item + 1))
@@ -105,9 +110,10 @@ def select(shape: Shape, index: Any) -> Selection:
             row_order = None if np.array_equal(rows, ascending) else places
             axes.append(ascending.tolist())
             result.append(len(rows))
+            origins.append(0)
         else:
             raise IndexError("A list can only choose rows. Put it first, and slice the other axes.")
-    return Selection(tuple(axes), tuple(result), tuple(reversed_axes), row_order)
+    return Selection(tuple(axes), tuple(result), tuple(reversed_axes), row_order, tuple(origins))
 
 
 def _without_ellipsis(keys: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
