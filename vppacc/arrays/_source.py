@@ -71,6 +71,7 @@ class Source(ABC):
     reason: str
     """A sentence that says why it takes no quicker route. It is empty for the device's."""
     whereabouts: Whereabouts
+    attrs: Mapping[str, Any] = {}
     dims: tuple[str | None, ...] | None = None
     """The names of its axes."""
 
@@ -90,10 +91,6 @@ class Source(ABC):
                 f"An array cannot have the shape {self.shape} in chunks of {chunks}. "
                 "Its metadata is damaged: get a new copy."
             )
-
-    @property
-    def attrs(self) -> Mapping[str, Any]:
-        return {}
 
     @property
     def route_in_words(self) -> str:
