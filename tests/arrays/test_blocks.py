@@ -159,7 +159,7 @@ def test_what_is_no_array_is_refused(tmp_path):
         with pytest.raises(TypeError):
             arrays.open(source)
     for name in "a.npz", "pipe", "":
-        with pytest.raises(ValueError, match=r"not a \.npy file"):
+        with pytest.raises(ValueError, match=r"not a \.npy, HDF5 or netCDF-4 file"):
             arrays.open(tmp_path / name)
     with pytest.raises(FileNotFoundError):
         arrays.open(tmp_path / "absent.npy")

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 import vppacc as vpp
 from vppacc._files import routes
-from vppacc._files.inspecting import PATH_TYPES
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._block import Block
 from vppacc.arrays._changes import Watch
-from vppacc.arrays._library import LibrarySource
-from vppacc.arrays._npy import NpySource
+from vppacc.arrays._opening import require_sense, source_for
 from vppacc.arrays._selection import Selection, Shape, select
 from vppacc.arrays._source import Route, Source
 from vppacc.arrays._tiling import Halo, TileShape, Tiling
@@ -53,8 +49,18 @@ class Array:
 
     @property
     def chunks(self) -> Shape | None:
-        """The shape of the chunks that it is stored in, or `None`."""
+        """The shape of the chunks that it is stored in, or that Dask cuts it into; or `None`."""
         return self._source.chunks
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of its attributes, without those of a packing that has been decoded."""
+        return dict(self._source.attrs)
+
+    @property
+    def dims(self) -> tuple[str | None, ...] | None:
+        """The names of its axes, with `None` for one that has none; or `None` if none has."""
+        return self._source.dims
 
     @property
     def route(self) -> Route:
@@ -122,20 +128,39 @@ class Array:
         return f"<Array {self.shape} of {self.dtype}. {self._source.route_in_words}>"
 
 
-def open(source: Any, *, mode: vpp.FileMode = vpp.h2c) -> Array:
+def open(
+    source: Any,
+    name: str | None = None,
+    *,
+    decode: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    mode: vpp.FileMode = vpp.h2c,
+) -> Array:
     """Open an array. Only its metadata is read.
 
+    A path or a URL gives the values that xarray would, with times as numbers: `scale_factor`,
+    `add_offset`, `_FillValue`, `missing_value` and `_Unsigned` are applied, on the device. An
+    object gives what its own library does, but a `netCDF4.Variable` has NaN for its masked items.
+
     Args:
-        source: A path to a `.npy` file, an `h5py.Dataset`, a `zarr.Array`, or anything else with
-            `shape`, `dtype` and slicing. Keep an HDF5 file open until its blocks have been read.
+        source: A path to a `.npy`, HDF5 or netCDF-4 file, which is told by its content; a path or
+            a URL of a Zarr store; or an `h5py.Dataset`, a `zarr.Array`, or anything else with
+            `shape`, `dtype` and slicing. Keep an object's file open until its blocks are read.
+        name: The array within the file or the store, such as `"entry/data/data"`. It may be left
+            out, or name a group, where there is only one array besides its coordinates.
+        decode: `False` gives the stored values of a path, a URL or a `netCDF4.Variable`. The
+            objects of h5py and zarr give those anyway.
+        storage_options: For a URL, the options of its store in obstore.
         mode: `vpp.h2c` reads through the page cache. `vpp.p2p` bypasses that where the storage
             allows it, unless the array is read by its own library. An `Array` keeps its mode.
 
     Raises:
-        OSError: The path cannot be read.
-        TypeError: `source` is none of those, is masked, or holds Python objects; or `mode` is no
-            file mode.
-        ValueError: The path is not a whole `.npy` file, or the chunks hold no items.
+        ImportError: The format needs an extra that is not installed.
+        OSError: The path, or the file that a link in it leads to, cannot be read.
+        TypeError: `source` is none of those, is masked, or holds Python objects; an argument does
+            not apply to it; or `mode` is no file mode.
+        ValueError: The file is of another format, cut short or damaged; or `name` does not pick
+            one array, and then the message lists them.
 
     Example:
         >>> array = arrays.open(np.zeros((4, 3), ">f4"))
@@ -144,36 +169,11 @@ def open(source: Any, *, mode: vpp.FileMode = vpp.h2c) -> Array:
     """
     if not isinstance(mode, vpp.FileMode):
         raise TypeError(f"{mode!r} is no file mode. Use vpp.h2c or vpp.p2p.")
+    require_sense(source, name, storage_options)
+    if isinstance(source, Array):
+        if not decode:
+            raise TypeError("The Array is open already. Pass decode=False where it is opened.")
+        return source
     routing = routes.Routing(routes.Route.direct) if mode is vpp.p2p else routes.PLAIN
     with keeping_interrupts():
-        return source if isinstance(source, Array) else Array(_source_for(source, routing))
-
-
-def _source_for(source: Any, routing: routes.Routing) -> Source:
-    if isinstance(source, PATH_TYPES):
-        return NpySource(os.fsdecode(source), routing)
-    # h5py and zarr are optional. If the source is theirs, the caller has imported them.
-    if (h5py := sys.modules.get("h5py")) and type(source) is h5py.Dataset:
-        from vppacc.arrays._hdf5 import Hdf5Source
-
-        return Hdf5Source(source, routing)
-    if (
-        (zarr := sys.modules.get("zarr"))
-        and type(source) is zarr.Array
-        and hasattr(source, "metadata")
-    ):
-        from vppacc.arrays._zarr import ZarrSource
-
-        return ZarrSource(source, routing)
-    if not _is_array(source):
-        raise TypeError(
-            f"The source is of type {type(source).__name__}. Pass a path to a .npy file, or an "
-            "array with shape, dtype and slicing, such as one dataset of an HDF5 file."
-        )
-    return LibrarySource(source)
-
-
-def _is_array(source: Any) -> bool:
-    """The class is asked first, since a property is a call into a library that needs its turn."""
-    names = "shape", "dtype", "__getitem__"
-    return all(hasattr(type(source), name) or hasattr(source, name) for name in names)
+        return Array(source_for(source, name, decode, storage_options, routing))

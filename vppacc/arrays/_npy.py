@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 
 from vppacc._files import npy
 from vppacc._files.inspecting import absolute
@@ -35,11 +34,8 @@ class NpySource(Source):
 
 def _read_header(name: str, status: os.stat_result) -> tuple[npy.Header, bytes]:
     """What it says, and its bytes."""
-    if not stat.S_ISREG(status.st_mode):
-        raise _not_npy(name)
     with open(name, "rb") as file:
-        if file.read(len(npy.MAGIC)) != npy.MAGIC:
-            raise _not_npy(name)
+        file.seek(len(npy.MAGIC))
         try:
             header = npy.read_header(file)
             if header.dtype.hasobject:
@@ -49,10 +45,3 @@ def _read_header(name: str, status: os.stat_result) -> tuple[npy.Header, bytes]:
         except ValueError as error:
             raise ValueError(f"{name}: cut short or damaged ({error}). Get a new copy.") from None
         return header, os.pread(file.fileno(), file.tell(), 0)
-
-
-def _not_npy(name: str) -> ValueError:
-    return ValueError(
-        f"{name}: not a .npy file. For another format, pass the array that its library opens, "
-        "such as h5py.File(path)[name] or zarr.open_array(path)."
-    )
