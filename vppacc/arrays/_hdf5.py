@@ -20,6 +20,8 @@ from vppacc._files.routes import Routing
 from vppacc._files.versions import KnownFile, Version
 from vppacc.arrays._chunks import ChunkedSource, Encoding
 from vppacc.arrays._cover import Integers
+from vppacc.arrays._handle import Handle
+from vppacc.arrays._hdf5_files import PathHandle
 from vppacc.arrays._holders import (
     InFile,
     InMemory,
@@ -36,11 +38,12 @@ from vppacc.arrays._source import Reading
 class Hdf5Source(ChunkedSource):
     locates_when_planned = True  # the caller may hold h5py's lock
 
-    def __init__(self, dataset: h5py.Dataset, routing: Routing) -> None:
-        if not dataset.id.valid or dataset.shape is None:
-            raise ValueError("The dataset has no shape, or its file is closed.")
+    def __init__(self, handle: Handle, routing: Routing) -> None:
+        """It is called during a turn of the handle."""
+        dataset = handle.array
         file = dataset.file
-        self._name = file.filename
+        self._by_path = handle.file if isinstance(handle, PathHandle) else None
+        self._name = self._by_path.name if self._by_path else file.filename
         self._dataset_name = dataset.name
         # No object of h5py's own making is kept: freeing one on a unit's thread needs h5py's lock.
         properties = dataset.id.get_create_plist()
@@ -56,8 +59,9 @@ class Hdf5Source(ChunkedSource):
         if self._is_plain_file and _has_true_addresses(dataset):
             # This name leads to the open file even if that has been moved or removed.
             path = f"/proc/self/fd/{file.id.get_vfd_handle()}"
-            self._file = KnownFile(path, self._name, Version.of(os.stat(path)), True, routing)
-        super().__init__(dataset)
+            version = Version.of(os.stat(path))
+            self._file = self._by_path or KnownFile(path, self._name, version, True, routing)
+        super().__init__(handle)
         self._extent = self._find_extent()
         if self._extent:
             self.route, self.reason = "direct", "It is not compressed."
@@ -68,6 +72,8 @@ class Hdf5Source(ChunkedSource):
             raise LeftToLibrary(f"Its file has the driver {dataset.file.driver!r}.")
         if dataset.is_virtual:
             raise LeftToLibrary("It is virtual. Open the datasets that it is made of instead.")
+        if self._by_path and self._by_path.may_be_written:  # its name may come to mean another
+            raise LeftToLibrary("This program is writing its file. Pass the dataset itself.")
         if _needs_converting(dataset):
             raise LeftToLibrary("HDF5 has to convert its items.")
         if not self.chunks or not (self._filters or self._file):
@@ -96,7 +102,7 @@ class Hdf5Source(ChunkedSource):
             self._require_open()
             if self._extent:
                 return RangeReading(self._extent, selection)
-            if any(map(operator.lt, self.array.shape, self.shape)):
+            if not self._file and any(map(operator.lt, self.array.shape, self.shape)):
                 raise ValueError(f"{self._name}: {self._dataset_name} has shrunk. Open it again.")
             return super().plan(selection, on_host)
 
@@ -106,7 +112,7 @@ class Hdf5Source(ChunkedSource):
             return self.array[key]
 
     def _require_open(self) -> None:
-        if not self.array.id.valid:
+        if not self._by_path and not self.array.id.valid:
             cause = "The file is closed. Keep it open until its blocks have been read"
             raise OSError(errno.EBADF, cause, self._name)
 
@@ -148,8 +154,9 @@ class Hdf5Source(ChunkedSource):
         return Located(InFile(file), entries_within(file.version.size, numbers, *rows.T))
 
     def _read_index(self) -> _Index:
+        dataset = self.array  # which may open the file, and fail in other ways
         try:
-            return _Index(self.array)
+            return _Index(dataset)
         except (OSError, RuntimeError) as error:
             raise ValueError(
                 f"{self._name}: the index of the chunks of {self._dataset_name} is damaged: {error}"

@@ -15,9 +15,10 @@ from vppacc._files import npy
 from vppacc._files.inspecting import PATH_TYPES
 from vppacc._files.routes import Routing
 from vppacc.arrays._library import LibrarySource
+from vppacc.arrays._netcdf import NetcdfSource
 from vppacc.arrays._npy import NpySource
-from vppacc.arrays._packing import decoded
-from vppacc.arrays._places import has_zarr_metadata
+from vppacc.arrays._packing import MASKING, SCALING, decoded, fill_values
+from vppacc.arrays._places import has_zarr_metadata, is_xarrays
 from vppacc.arrays._source import Source
 from vppacc.arrays._urls import open_url
 
@@ -90,6 +91,11 @@ def _source_at_path(path: str, name: str, routing: Routing) -> Source:
         if name:
             raise ValueError(f"{path}: a .npy file is one array, with no name. Pass none.")
         return NpySource(path, routing)
+    if signature == _HDF5:
+        _require("h5py", "hdf5", path)
+        from vppacc.arrays._hdf5_opening import variable_in_file
+
+        return variable_in_file(path, name, routing)
     if signature.startswith(_NETCDF_3):
         raise ValueError(
             f"{path}: it is netCDF-3, and a path must be netCDF-4. Pass the variable, as "
@@ -121,11 +127,13 @@ def _require(library: str, extra: str, where: str) -> None:
 
 
 def _source_of_object(source: Any, decode: bool, routing: Routing) -> Source:
-    # h5py and zarr are optional. If the source is theirs, the caller has imported them.
+    # These libraries are optional. If the source is theirs, the caller has imported them.
     if (h5py := sys.modules.get("h5py")) and type(source) is h5py.Dataset:
-        from vppacc.arrays._hdf5 import Hdf5Source
+        from vppacc.arrays._hdf5_opening import source_of_dataset
 
-        return Hdf5Source(source, routing)
+        return source_of_dataset(source, routing)
+    if (netcdf := sys.modules.get("netCDF4")) and type(source) is netcdf.Variable:
+        return NetcdfSource(source, decode)
     if (
         (zarr := sys.modules.get("zarr"))
         and type(source) is zarr.Array
@@ -139,7 +147,16 @@ def _source_of_object(source: Any, decode: bool, routing: Routing) -> Source:
             f"The source is of type {type(source).__name__}. Pass a path, or an array with shape, "
             "dtype and slicing, such as one dataset of an HDF5 file."
         )
+    if not decode and is_xarrays(source) and _was_decoded(source.encoding):
+        raise TypeError(
+            "xarray has decoded this array, and decode=False cannot undo that. Pass its file's "
+            "path, or have xarray open it with mask_and_scale=False."
+        )
     return LibrarySource(source)
+
+
+def _was_decoded(encoding: Mapping[str, Any]) -> bool:
+    return bool(encoding.keys() & SCALING) or any(fill_values(encoding, key) for key in MASKING)
 
 
 def _is_array(source: Any) -> bool:

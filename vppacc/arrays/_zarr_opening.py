@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import os
 import posixpath
 import struct
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from vppacc.arrays._zarr import ZarrSource
 Opener: TypeAlias = Callable[[str | None], Any]
 """Gives the array or the group of that name in one store, or raises `FileNotFoundError`."""
 
+_BAD_METADATA = KeyError, TypeError, ValueError
 _DIMENSIONS = "_ARRAY_DIMENSIONS"
 
 
@@ -43,15 +45,18 @@ def opener_of_folder(path: str) -> Opener:
                 return zarr.open_array(store, path=name or "", mode="r")
             # A consolidated copy of the metadata may be out of date, and saves a folder nothing.
             return zarr.open_group(store, path=name, mode="r", use_consolidated=False)
-        except FileNotFoundError:
+        except FileNotFoundError:  # zarr's is a ValueError too
             raise
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"{posixpath.join(path, name or '')}: zarr cannot read its metadata ({error}). "
-                "Get a new copy, or a zarr that knows it."
-            ) from error
+        except _BAD_METADATA as error:
+            raise _unreadable(os.path.join(path, name or ""), error) from error
 
     return open_node
+
+
+def _unreadable(folder: str, error: Exception) -> ValueError:
+    return ValueError(
+        f"{folder}: zarr cannot read the metadata in it ({error}). Get a new copy, or a newer zarr."
+    )
 
 
 def source_in_store(open_node: Opener, where: str, name: str, routing: Routing) -> Source:
@@ -84,15 +89,17 @@ def _not_found(open_node: Opener, where: str, name: str) -> ValueError | None:
 def _members_of(group: zarr.Group, prefix: str) -> Iterator[Member]:
     try:
         nodes = group.members()
-    except Exception:  # a plain web server lists nothing, and each store has its own error for that
-        if isinstance(group.store, zarr.storage.LocalStore):
-            raise
-        return
+    except Exception as error:
+        if not isinstance(group.store, zarr.storage.LocalStore):
+            return  # a plain web server lists nothing, and each store has its own error for that
+        if isinstance(error, _BAD_METADATA):
+            raise _unreadable(os.path.join(group.store.root, prefix), error) from error
+        raise
     for key, node in nodes:
         name = posixpath.join(prefix, key)
         if isinstance(node, zarr.Group):
             yield from _members_of(node, name)
-        else:
+        elif not node.dtype.hasobject:
             yield Member(name, node.shape, node.attrs, _dims_of(node) == (key,))
 
 
