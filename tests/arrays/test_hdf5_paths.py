@@ -73,6 +73,22 @@ def test_a_thousand_files_need_few_descriptors(tmp_path):
     assert done.stdout == f"1000 {1000 * ITEMS.sum()}\n"
 
 
+SENT = """
+import pathlib, pickle
+from tests.arrays.kit import Apply
+
+with Apply() as acc:
+    block = pickle.loads(pathlib.Path("block").read_bytes())
+    print(acc.submit(block, function=lambda x: x.sum()).result())
+"""
+
+
+def test_another_process_finds_the_filter_that_a_block_needs(tmp_path):
+    block = arrays.open(write(tmp_path / "a.h5", "blosc, its own"))[:]
+    (tmp_path / "block").write_bytes(pickle.dumps(block))
+    assert run_python("-c", SENT, stand_in=False, cwd=tmp_path).stdout == f"{ITEMS.sum()}\n"
+
+
 CHANGES = {
     "copied over": shutil.copyfile,
     "replaced": os.rename,

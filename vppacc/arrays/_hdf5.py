@@ -50,9 +50,7 @@ class Hdf5Source(ChunkedSource):
         self._filters = [*map(properties.get_filter, range(properties.get_nfilters()))]
         self._has_chunks = False
         self._index: _Index | None = None
-        if not all(h5py.h5z.filter_avail(code) for code, *_ in self._filters):
-            with contextlib.suppress(ImportError):  # then h5py will say what it lacks
-                importlib.import_module("hdf5plugin")
+        self._load_filters()
         self._file: KnownFile | None = None
         """Set if its bytes may be read without h5py."""
         self._is_plain_file = file.driver == "sec2"
@@ -65,6 +63,16 @@ class Hdf5Source(ChunkedSource):
         self._extent = self._find_extent()
         if self._extent:
             self.route, self.reason = "direct", "It is not compressed."
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that was opened by its path can be sent to another process."""
+        vars(self).update(state)
+        self._load_filters()
+
+    def _load_filters(self) -> None:
+        if not all(h5py.h5z.filter_avail(code) for code, *_ in self._filters):
+            with contextlib.suppress(ImportError):  # then h5py will say what it lacks
+                importlib.import_module("hdf5plugin")
 
     def _find_encoding(self) -> Encoding:
         dataset = self.array

@@ -72,11 +72,20 @@ def _numbered_scales(group: h5py.Group) -> Iterator[tuple[int, h5py.Dataset]]:
 
 
 def dims_of(dataset: h5py.Dataset, scales: list[Any]) -> tuple[str | None, ...] | None:
-    names = [None if scale is None else posixpath.basename(scale.name or "") for scale in scales]
+    names = [None if scale is None else _name_of(scale, dataset) for scale in scales]
     if not all(names) and len(labels := dataset.attrs.get("DIMENSION_LABELS", ())) == len(names):
         names = [name or _plain(label) for name, label in zip(names, labels, strict=True)]
     names += [None] * len(dataset.dtype.shape)  # an item that is itself an array adds axes
     return tuple(name or None for name in names) if any(names) else None
+
+
+def _name_of(scale: h5py.Dataset, dataset: h5py.Dataset) -> str:
+    """HDF5 searches the whole file for the name of what a reference led to, so guess it first."""
+    with contextlib.suppress(*_UNREADABLE):
+        guess = _plain(scale.attrs["NAME"])
+        if guess and "/" not in guess and dataset.parent.get(guess) == scale:
+            return str(guess)
+    return posixpath.basename(scale.name or "")
 
 
 def full_shape(dataset: h5py.Dataset, scales: list[Any]) -> Shape:
