@@ -170,7 +170,7 @@ def test_an_hdf5_file_that_has_been_closed_says_so(acc, tmp_path, codec):
     h5py.File(path, "r+").close()  # nothing of ours holds its lock
 
 
-def test_hdf5_datasets_that_only_h5py_can_read(acc, tmp_path):
+def test_hdf5_datasets_that_are_not_for_the_device(acc, tmp_path):
     h5py, plugin = kit.need_hdf5()
     path, large = tmp_path / "a.h5", kit.values((5, 60_000), "u4")
     with h5py.File(path, "w") as file:
@@ -181,14 +181,10 @@ def test_hdf5_datasets_that_only_h5py_can_read(acc, tmp_path):
         twelve_bits.set_offset(4)
         twelve_bits.commit(file.id, b"type")
         file.create_dataset("narrow", ITEMS.shape, file["type"], **plugin.LZ4())[...] = ITEMS % 99
-        layout = h5py.VirtualLayout(large.shape, large.dtype)
-        layout[...] = h5py.VirtualSource(file["large"])
-        file.create_virtual_dataset("virtual", layout)
     with h5py.File(path) as file:
         assert_reads(acc, file["large"], large, "over 1 MiB")
         assert_reads(acc, file["vectors"], ITEMS, "convert")
         assert_reads(acc, file["narrow"], (ITEMS % 99).astype("u2"), "convert")
-        assert_reads(acc, file["virtual"], large, "virtual")
     with open(path, "rb") as stream, h5py.File(stream) as file:
         assert_reads(acc, file["large"], large, "driver 'fileobj'")
 

@@ -9,7 +9,7 @@ import itertools
 import operator
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -17,9 +17,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vppacc._files.routes import Routing
-from vppacc._files.versions import KnownFile, Version
+from vppacc._files.versions import KnownFile, Version, stale
 from vppacc.arrays._chunks import ChunkedSource, Encoding
 from vppacc.arrays._cover import Integers
+from vppacc.arrays._handle import Handle
+from vppacc.arrays._hdf5_files import PathHandle
 from vppacc.arrays._holders import (
     InFile,
     InMemory,
@@ -35,39 +37,53 @@ from vppacc.arrays._source import Reading
 
 class Hdf5Source(ChunkedSource):
     locates_when_planned = True  # the caller may hold h5py's lock
+    needed_files: Sequence[str] = ()
+    """The sources of a virtual dataset, for which HDF5 would give fill values if they went."""
 
-    def __init__(self, dataset: h5py.Dataset, routing: Routing) -> None:
-        if not dataset.id.valid or dataset.shape is None:
-            raise ValueError("The dataset has no shape, or its file is closed.")
+    def __init__(self, handle: Handle, routing: Routing) -> None:
+        """It is called during a turn of the handle."""
+        dataset = handle.array
         file = dataset.file
-        self._name = file.filename
+        self._by_path = handle.file if isinstance(handle, PathHandle) else None
+        self.file_name = self._by_path.name if self._by_path else file.filename
         self._dataset_name = dataset.name
         # No object of h5py's own making is kept: freeing one on a unit's thread needs h5py's lock.
         properties = dataset.id.get_create_plist()
         self._filters = [*map(properties.get_filter, range(properties.get_nfilters()))]
         self._has_chunks = False
         self._index: _Index | None = None
-        if not all(h5py.h5z.filter_avail(code) for code, *_ in self._filters):
-            with contextlib.suppress(ImportError):  # then h5py will say what it lacks
-                importlib.import_module("hdf5plugin")
+        self._load_filters()
         self._file: KnownFile | None = None
         """Set if its bytes may be read without h5py."""
         self._is_plain_file = file.driver == "sec2"
         if self._is_plain_file and _has_true_addresses(dataset):
             # This name leads to the open file even if that has been moved or removed.
             path = f"/proc/self/fd/{file.id.get_vfd_handle()}"
-            self._file = KnownFile(path, self._name, Version.of(os.stat(path)), True, routing)
-        super().__init__(dataset)
+            version = Version.of(os.stat(path))
+            self._file = self._by_path or KnownFile(path, self.file_name, version, True, routing)
+        super().__init__(handle)
         self._extent = self._find_extent()
         if self._extent:
             self.route, self.reason = "direct", "It is not compressed."
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that was opened by its path can be sent to another process."""
+        vars(self).update(state)
+        self._load_filters()
+
+    def _load_filters(self) -> None:
+        if not all(h5py.h5z.filter_avail(code) for code, *_ in self._filters):
+            with contextlib.suppress(ImportError):  # then h5py will say what it lacks
+                importlib.import_module("hdf5plugin")
 
     def _find_encoding(self) -> Encoding:
         dataset = self.array
         if not self._is_plain_file:
             raise LeftToLibrary(f"Its file has the driver {dataset.file.driver!r}.")
         if dataset.is_virtual:
-            raise LeftToLibrary("It is virtual. Open the datasets that it is made of instead.")
+            raise LeftToLibrary("It is virtual.")
+        if self._by_path and self._by_path.may_be_written:  # its name may come to mean another
+            raise LeftToLibrary("This program is writing its file. Pass the dataset itself.")
         if _needs_converting(dataset):
             raise LeftToLibrary("HDF5 has to convert its items.")
         if not self.chunks or not (self._filters or self._file):
@@ -89,26 +105,31 @@ class Hdf5Source(ChunkedSource):
         return Extent(self._file, offset, self.shape, dataset.dtype)
 
     def name_of(self, chunk: Shape) -> str:
-        return f"{self._name}: chunk {chunk} of {self._dataset_name}"
+        return f"{self.file_name}: chunk {chunk} of {self._dataset_name}"
 
     def plan(self, selection: Selection, on_host: bool) -> Reading:
         with self.handle.turn():
             self._require_open()
             if self._extent:
                 return RangeReading(self._extent, selection)
-            if any(map(operator.lt, self.array.shape, self.shape)):
-                raise ValueError(f"{self._name}: {self._dataset_name} has shrunk. Open it again.")
+            if not self._file and any(map(operator.lt, self.array.shape, self.shape)):
+                raise ValueError(
+                    f"{self.file_name}: {self._dataset_name} has shrunk. Open it again."
+                )
             return super().plan(selection, on_host)
 
     def _read(self, key: tuple[Any, ...]) -> Any:
         with self.handle.turn():
             self._require_open()
-            return self.array[key]
+            items = self.array[key]
+        if gone := next(itertools.filterfalse(os.path.isfile, self.needed_files), None):
+            raise OSError(errno.ESTALE, stale().strerror, gone)
+        return items
 
     def _require_open(self) -> None:
-        if not self.array.id.valid:
+        if not self._by_path and not self.array.id.valid:
             cause = "The file is closed. Keep it open until its blocks have been read"
-            raise OSError(errno.EBADF, cause, self._name)
+            raise OSError(errno.EBADF, cause, self.file_name)
 
     def _reads_parts(self) -> bool:
         return True
@@ -148,11 +169,13 @@ class Hdf5Source(ChunkedSource):
         return Located(InFile(file), entries_within(file.version.size, numbers, *rows.T))
 
     def _read_index(self) -> _Index:
+        dataset = self.array  # which may open the file, and fail in other ways
         try:
-            return _Index(self.array)
+            return _Index(dataset)
         except (OSError, RuntimeError) as error:
             raise ValueError(
-                f"{self._name}: the index of the chunks of {self._dataset_name} is damaged: {error}"
+                f"{self.file_name}: the index of the chunks of {self._dataset_name} is damaged: "
+                f"{error}"
             ) from error
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
 
@@ -105,11 +106,29 @@ def _joined(sources: Sequence[Source], axis: int) -> MosaicSource:
         length += source.shape[axis]
     shape = sources[0].shape
     dtype = np.result_type(*dtypes) if len(dtypes) > 1 else sources[0].dtype
-    return MosaicSource((*shape[:axis], length, *shape[axis + 1 :]), dtype, parts)
+    joined = MosaicSource((*shape[:axis], length, *shape[axis + 1 :]), dtype, parts)
+    joined.dims = sources[0].dims if len({source.dims for source in sources}) == 1 else None
+    joined.attrs = _common_attrs(sources)
+    return joined
 
 
 def _parts_of(source: Source) -> Sequence[Part]:
     """An array that grows by one more in each round of a loop must not nest ever deeper."""
-    if type(source) is MosaicSource and all(p.source.dtype == source.dtype for p in source.parts):
+    if (
+        isinstance(source, MosaicSource)
+        and source.fill is None
+        and all(part.source.dtype == source.dtype for part in source.parts)
+    ):
         return source.parts
     return [Part(source, tuple(map(range, source.shape)))]
+
+
+def _common_attrs(sources: Sequence[Source]) -> dict[str, Any]:
+    """They are compared as text, since they may be arrays, NaN, or nested lists of any shape."""
+    common = dict(sources[0].attrs)
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        for name, value in sources[0].attrs.items():
+            text = repr(value)
+            if any(repr(source.attrs.get(name)) != text for source in sources):
+                del common[name]
+    return common

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -37,20 +37,8 @@ class MosaicSource(Source):
         slowest = max(sources, key=lambda source: get_args(Route).index(source.route))
         self.route, self.reason = slowest.route, slowest.reason
         self.whereabouts = whereabouts_of_parts([source.whereabouts for source in sources])
-        if len({source.dims for source in sources}) == 1:
-            self.dims = sources[0].dims
         bounds = [(axis.start, axis.stop) for part in parts for axis in part.place]
         self._starts, self._stops = np.reshape(bounds, (len(parts), len(shape), 2)).T
-
-    @property
-    def attrs(self) -> Mapping[str, Any]:
-        """Those on which all the parts agree."""
-        first, *others = (part.source.attrs for part in self.parts)
-        return {
-            name: value
-            for name, value in first.items()
-            if all(name in other and _are_same(value, other[name]) for other in others)
-        }
 
     def plan(self, selection: Selection, on_host: bool) -> Reading:
         is_near = np.ones(len(self.parts), bool)
@@ -84,10 +72,3 @@ def _shared(axis: Axis, place: range) -> tuple[Axis, Axis]:
         return range(first, first + 1), range(own, own + 1)
     both, step = range(first, near.stop, second - first), place.index(axis[second]) - own
     return both, range(own, own + len(both) * step, step)
-
-
-def _are_same(one: Any, other: Any) -> bool:
-    if isinstance(one, np.ndarray | np.generic | float) or isinstance(other, np.ndarray):
-        one, other = np.asarray(one), np.asarray(other)
-        return np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
-    return bool(one == other)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,10 @@ class ViewSource(Source):
 
         chunks = tuple(map(self._chunk_along, self._origins)) if source.chunks else None
         super().__init__(selection.shape, source.dtype, chunks or None)
-        self.route, self.reason = source.route, source.reason
+        self.route, self.reason, self.attrs = source.route, source.reason, source.attrs
         self.whereabouts = whereabouts_of_parts([source.whereabouts])
         if (names := source.dims) is not None:
             self.dims = tuple(None if axis is None else names[axis] for axis in self._origins)
-
-    @property
-    def attrs(self) -> Mapping[str, Any]:
-        return self._source.attrs
 
     def _chunk_along(self, origin: int | None) -> int:
         """The most items that one chunk gives."""
