@@ -110,6 +110,72 @@ def test_what_it_unpacks_counts_only_for_as_many_as_run_at_once(device):
     assert acc.stats().peak_bytes == 5 * 100 + 3000 + 2000
 
 
+def test_it_learns_where_it_goes_before_its_size_is_read(device):
+    class Fitting(Ramp):
+        def prepare(self, devices, memory_limit):
+            seen.append(list(devices))
+            self.count = (memory_limit or 40) // 8
+
+    for limit, count in (None, 5), (800, 100):
+        seen = []
+        with Caller(device, memory_limit=limit) as acc:
+            assert acc.submit(len, Fitting(0)).result() == count
+            assert seen == [acc.devices]
+
+
+@dataclasses.dataclass
+class Cache:
+    nbytes: int
+
+    def give_way(self):
+        self.nbytes = 0
+
+
+class Dropping(vpp.Storable):
+    def store(self, data):
+        return len(data)
+
+
+def sharing(cache, count=250):
+    ramp = Ramp(count)
+    ramp.shared_cache = cache
+    return ramp
+
+
+def test_a_shared_cache_counts_once_and_while_it_is_alive(device):
+    with Caller(device, memory_limit=10_000, depth=8) as acc:
+        for _ in range(2):
+            cache = Cache(8500)
+            assert list(acc.map([len] * 20, [sharing(cache)] * 20)) == [250] * 20
+            assert (cache.nbytes, acc.stats().peak_bytes) == (8500, 9500)
+            cache.give_way = failing
+            del cache
+
+
+NEEDS = {
+    "its own call": lambda acc, cache: acc.submit(len, sharing(cache, 1000)).result(),
+    "another call": lambda acc, _: acc.submit(len, numbers(1000)).result(),
+    "a result": lambda acc, _: acc.submit(lambda: acc.xp.ones(1000, "i4"), Dropping()).result(),
+    "a table": lambda acc, _: len(acc.resident_buf(numbers(1000))),
+    "another cache": lambda acc, _: acc.submit(len, sharing(Cache(5000), 1000)).result(),
+}
+
+
+@pytest.mark.parametrize("need", NEEDS)
+def test_a_shared_cache_gives_way_to_what_would_not_fit(device, need):
+    with Caller(device, memory_limit=10_000) as acc:
+        acc.submit(len, sharing(cache := Cache(8000))).result()
+        assert cache.nbytes == 8000
+        assert NEEDS[need](acc, cache) == 1000
+        assert (cache.nbytes, acc.stats().peak_bytes) == (0, 9000)
+
+
+def test_a_shared_cache_that_does_not_fit_beside_its_call_gives_way_at_once(device):
+    with Caller(device, memory_limit=10_000) as acc:
+        assert acc.submit(len, sharing(cache := Cache(9001))).result() == 250
+        assert (cache.nbytes, acc.stats().peak_bytes) == (0, 1000)
+
+
 def test_its_advice_ends_the_refusal():
     ramp = Ramp(2501)
     ramp.out_of_memory_advice = "Take a shorter ramp."

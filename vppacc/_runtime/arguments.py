@@ -119,6 +119,8 @@ class _Packed(Slot):
         except OutOfMemory as error:
             raise OutOfMemory(f"{error} {self._loadable.out_of_memory_advice}".strip()) from None
         iteration.charge_unpacked(self._unpacked_nbytes)
+        if (cache := self._loadable.shared_cache) is not None:
+            iteration.budget.charge_cache(cache, iteration)
         self._data = storage.device
         return storage
 

@@ -10,6 +10,7 @@ import concurrent.futures
 import enum
 import heapq
 import threading
+import weakref
 from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from queue import SimpleQueue
@@ -17,6 +18,7 @@ from typing import Any
 
 from vppacc._errors import OutOfMemory
 from vppacc._files.file import File
+from vppacc._memory.arguments import whole_number
 from vppacc._memory.cache import Cache, Lease
 from vppacc._runtime.lane import Lane, Transfer
 from vppacc._stats.meters import Recorder
@@ -107,7 +109,9 @@ class Iteration:
         budget, own = self.budget, self.charged - expected
         if not budget.could_take(own + found):
             raise budget.over_limit(self.lane, found, own)
-        self.refund(expected - found)
+        with budget.lock:
+            budget.make_way(self.lane, found - expected)
+            self.refund(expected - found)
 
     def move_to(self, lane: Lane) -> None:
         """Count its bytes on another device, once there is room for them."""
@@ -141,6 +145,8 @@ class Budget:
         self._subject = subject
         self._residents: dict[object, int] = {}
         """The sizes of the resident buffers, each of which is on every device."""
+        self._caches: dict[int, tuple[weakref.ref[Any], int]] = {}
+        """By identity, the caches that arguments share, with their sizes. They count likewise."""
 
     def begin(self, recorder: Recorder, live: Sized) -> None:
         """Report to a new recorder. `live` will always hold the iterations that are alive."""
@@ -159,6 +165,8 @@ class Budget:
         """Each unit unpacks for one iteration at a time, so only the largest such needs count."""
         account = self.accounts[lane]
         held = account.taken - account.returned + self._resident_bytes()
+        if self._caches:
+            held += sum(nbytes for _, nbytes in self._caches.copy().values())
         if self.unpacked or wanted:
             needs = (n for it, n in (self.unpacked | (wanted or {})).items() if it.lane is lane)
             held += sum(heapq.nlargest(len(lane.units), needs))
@@ -193,10 +201,37 @@ class Budget:
                 self.wait_for_room(sender, lane, nbytes)
         with self.lock:
             for lane in self._lanes:
-                if self.limit is not None and self._held(lane) + nbytes > self.limit:
+                if not self.make_way(lane, nbytes):
                     raise self.over_limit(lane, nbytes, 0)
             self._residents[key := object()] = nbytes
         return Finaliser(partial(self._residents.pop, key))
+
+    def charge_cache(self, cache: Any, sender: Iteration) -> None:
+        """Count a `Loadable.shared_cache`, unless it counts already, or have it give way."""
+        if self.limit is None or (key := id(cache)) in self._caches:
+            return
+        if not (nbytes := whole_number(cache.nbytes, f"{type(cache).__name__}.nbytes")):
+            return
+        try:
+            for lane in self._lanes:
+                self.wait_for_room(sender, lane, nbytes)
+        except OutOfMemory:
+            cache.give_way()
+            return
+        with self.lock:
+            self._caches[key] = weakref.ref(cache, partial(self._caches.pop, key)), nbytes
+
+    def make_way(self, lane: Lane, nbytes: int, wanted: dict[Iteration, int] | None = None) -> bool:
+        """Under the lock: whether that much more fits, once any caches in its way have gone."""
+        while self.limit is not None and self._held(lane, wanted) + nbytes > self.limit:
+            self.note_peak()
+            try:
+                _, (reference, _) = self._caches.popitem()
+            except KeyError:
+                return False
+            if (cache := reference()) is not None:
+                cache.give_way()
+        return True
 
     def could_take(self, nbytes: int) -> bool:
         """Whether that much fits on a device beside the resident buffers."""
@@ -221,7 +256,10 @@ class Budget:
             with self.lock:
                 if self.limit is None or self._held(lane, wanted) + nbytes <= self.limit:
                     return
-                if not self.could_take(own + nbytes + unpacked) or len(self._live) <= 1:
+                is_alone = len(self._live) <= 1
+                if is_alone and self.make_way(lane, nbytes, wanted):
+                    return
+                if is_alone or not self.could_take(own + nbytes + unpacked):
                     raise self.over_limit(lane, nbytes + unpacked, own)
                 ended = self.ended
             self.recorder.waited_for_memory = True

@@ -25,6 +25,10 @@ class Loadable(ABC):
             for as many jobs as can run at once. The default is 0.
         out_of_memory_advice: A sentence for the end of the `OutOfMemory` that is raised if there is
             no room for it, such as how to make it smaller. By default there is none.
+        shared_cache: What it shares with the loads of other calls, on the host, or by default
+            `None`. Under a `memory_limit`, that object's `nbytes` count once, for as long as it is
+            alive. If a call would not fit otherwise, they count no more, and its `give_way()` is
+            called on any thread. That must drop what it holds, set `nbytes` to 0, and never wait.
 
     Example:
         >>> class Ramp(vpp.Loadable):
@@ -46,6 +50,7 @@ class Loadable(ABC):
     nbytes: Any
     unpacked_nbytes: Any = 0
     out_of_memory_advice: Any = ""
+    shared_cache: Any = None
 
     @abstractmethod
     def load(self, memory: HostArray) -> object:
