@@ -6,7 +6,8 @@ import contextlib
 import errno
 import fcntl
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +21,12 @@ from vppacc.arrays._source import Source
 from vppacc.arrays._turns import Gate
 
 _SAMPLED_ITEMS = 256
+# A view may have thousands of places, and neither a job's start nor a block can afford them all.
+_PLACES_IN_TURN = 32
+_FOLDERS_IN_TURN = 4
+_MOST_WATCHED_FILES = 10_000  # for each of that many folders; any more share as many
+
+T = TypeVar("T")
 
 
 def changed(name: str) -> OSError:
@@ -47,11 +54,15 @@ class Watch:
         if any(place.kind != ZARR for place in self._stamps):
             busy = {*_open_for_writing(), *(p.holder for p in written if p.kind != ZARR)}
             self._stamps = {p: found for p, found in self._stamps.items() if p.holder not in busy}
-        self._snapshots = [
-            Snapshot(array, place.path)
+        folders = [
+            (array, place.path)
             for place, array in whereabouts.zarr_arrays.items()
             if reads_all and place.path and not any(map(place.meets, written))
         ]
+        most = -(-_MOST_WATCHED_FILES * _FOLDERS_IN_TURN // max(len(folders), _FOLDERS_IN_TURN))
+        self._snapshots = [Snapshot(array, folder, most) for array, folder in folders]
+        self._places = [*self._stamps]
+        self._turn = 0
 
     @contextlib.contextmanager
     def reading(self, tile: tuple[range, ...] | None) -> Iterator[None]:
@@ -73,6 +84,8 @@ class Watch:
             yield
         finally:
             self.gate.close()
+        if len(self._places) > _PLACES_IN_TURN:
+            self._check_places(self._places)
         for snapshot in self._snapshots:
             if snapshot.any_changed():
                 raise changed(snapshot.folder)
@@ -80,14 +93,18 @@ class Watch:
             raise changed(own.name or own.path or "the array in memory")
 
     def _check(self, tile: tuple[range, ...] | None) -> None:
-        for place, before in self._stamps.items():
-            if _stamp_of(place) != before:
-                self.has_failed = True
-                raise changed(place.name or str(place.path))
+        turn, self._turn = self._turn, self._turn + 1
+        self._check_places(_in_turn(self._places, _PLACES_IN_TURN, turn))
         is_direct = self._source.whereabouts.own.kind == ZARR
-        for snapshot in self._snapshots:
+        for snapshot in _in_turn(self._snapshots, _FOLDERS_IN_TURN, turn):
             if snapshot.changed_in(tile) if is_direct and tile else snapshot.some_changed():
                 raise changed(snapshot.folder)
+
+    def _check_places(self, places: Iterable[Place]) -> None:
+        for place in places:
+            if _stamp_of(place) != self._stamps[place]:
+                self.has_failed = True
+                raise changed(place.name or str(place.path))
 
     @keeping_interrupts()
     def _sample(self) -> bytes:
@@ -100,6 +117,10 @@ class Watch:
         reading = self._source.plan(select(shape, (rows, *others)), on_host=True)
         reading.load(memory := np.zeros(reading.nbytes, np.uint8))
         return memory.tobytes()
+
+
+def _in_turn(items: list[T], count: int, turn: int) -> Iterator[T]:
+    return (items[(turn * count + n) % len(items)] for n in range(min(count, len(items))))
 
 
 def _stamp_of(place: Place) -> object:

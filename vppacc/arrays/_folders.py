@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
+import bisect
 import math
+import operator
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vppacc._files.versions import version_of
-from vppacc.arrays._selection import Shape, coordinates_in
+from vppacc.arrays._selection import Shape, strides_of
 
-_MOST_WATCHED = 10_000  # so that a job's start does not grow with its array
 _LOOKED_AT_IN_TURN = 32
+_STAMP = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns")
 
 
 def file_shape(array: Any) -> Shape | None:
@@ -41,14 +43,13 @@ def stamp_of_file(array: Any, folder: str, coordinates: Shape) -> object:
 
 
 class Snapshot:
-    """The stamps of an array's files. Of very many, it has an evenly spread part.
+    """The stamps of an array's files. Of more than `most`, it has an evenly spread part.
 
     Each method returns whether one of the files that it looks at has changed.
     """
 
-    def __init__(self, array: Any, folder: str) -> None:
+    def __init__(self, array: Any, folder: str, most: int) -> None:
         self.folder = folder
-        self._array = array
         self._shape: Shape = array.shape  # an append changes the array's own
         if (sizes := file_shape(array)) is None:
             self._grid = tuple(map(len, array.write_chunk_sizes))
@@ -56,32 +57,47 @@ class Snapshot:
             self._grid = tuple(-(-n // max(s, 1)) for n, s in zip(self._shape, sizes, strict=True))
         self._sizes = sizes
         count = math.prod(self._grid)
-        numbers = range(count - 1, -1, -max(1, -(-count // _MOST_WATCHED)))
-        self._files = [coordinates_in(self._grid, number) for number in numbers]
-        self._stamps = {file: stamp_of_file(array, folder, file) for file in self._files}
+        step = max(1, -(-count // most))
+        numbers = range((count - 1) % step, count, step)
+        self._files = _coordinates_of(numbers, self._grid)
+        """A row for each, in C order."""
+        self._numbers = numbers
+        self._keys = keys_of(array.metadata, self._files)
+        self._stamps = _stamps_of(folder, self._keys)
         self._next = 0
 
     def any_changed(self) -> bool:
-        return self._changed(self._files)
+        return self._changed(range(len(self._keys)))
 
     def some_changed(self) -> bool:
         """A few more at each call, for a view of which we do not know what it reads when."""
-        first = self._next % max(1, len(self._files))
-        self._next = min(first + _LOOKED_AT_IN_TURN, len(self._files))
-        return self._changed(self._files[first : first + _LOOKED_AT_IN_TURN])
+        first = self._next % max(1, len(self._keys))
+        self._next = stop = min(first + _LOOKED_AT_IN_TURN, len(self._keys))
+        return self._changed(range(len(self._keys) - stop, len(self._keys) - first))
 
     def changed_in(self, tile: tuple[range, ...]) -> bool:
-        """Only those that begin in the tile, since work in place rewrites those of earlier ones."""
+        """Only those that begin in the tile, since work in place rewrites those of earlier ones.
+
+        In bands too, the tile in which a file begins is the first to touch it.
+        """
         if self._sizes is None:
             return False
-        axes = zip(tile, self._sizes, strict=False)
-        begun = (range(-(-axis.start // size), -(-axis.stop // size)) for axis, size in axes)
-        return self._changed(file for file in itertools.product(*begun) if file in self._stamps)
+        axes = [*zip(tile, self._sizes, strict=False)]
+        starts = [-(-axis.start // size) for axis, size in axes]
+        stops = [-(-axis.stop // size) for axis, size in axes]
+        first = bisect.bisect_left(self._numbers, self._number_of(starts))
+        stop = bisect.bisect_right(self._numbers, self._number_of([n - 1 for n in stops]))
+        files = self._files[first:stop]
+        is_inside = ((starts <= files) & (files < stops)).all(axis=1)
+        return self._changed((first + np.flatnonzero(is_inside)).tolist())
 
-    def _changed(self, files: Iterable[Shape]) -> bool:
-        array, stamps = self._array, self._stamps
-        found = [f for f in files if stamp_of_file(array, self.folder, f) != stamps[f]]
-        if not found:
+    def _number_of(self, file: list[int]) -> int:
+        return sum(map(operator.mul, file, strides_of(self._grid, 1)))
+
+    def _changed(self, rows: Sequence[int]) -> bool:
+        stamps = _stamps_of(self.folder, [self._keys[row] for row in rows])
+        pairs = zip(rows, stamps, strict=True)
+        if not (found := [self._files[row] for row, stamp in pairs if stamp != self._stamps[row]]):
             return False
         # An append fills up the last files along the axis that grows.
         try:
@@ -90,3 +106,30 @@ class Snapshot:
             return True
         grown = [n for n, (a, b) in enumerate(zip(self._shape, shape, strict=False)) if a < b]
         return not all(any(file[n] == self._grid[n] - 1 for n in grown) for file in found)
+
+
+def _coordinates_of(numbers: range, grid: Shape) -> NDArray[np.int64]:
+    """The numbers stay Python's if the grid passes 64 bits."""
+    rest = np.array(numbers, np.int64 if numbers.stop <= sys.maxsize else object)
+    files = np.empty((len(numbers), len(grid)), np.int64)
+    for axis in reversed(range(len(grid))):
+        rest, files[:, axis] = rest // grid[axis], rest % grid[axis]
+    return files
+
+
+def _stamps_of(folder: str, keys: list[str]) -> list[object]:
+    """As `stamp_of_file`, with little but the system call for each, and no walk to the folder."""
+    stamps: list[object] = [None] * len(keys)
+    try:
+        descriptor = os.open(folder, os.O_PATH)
+    except OSError:
+        return stamps
+    try:
+        for row, key in enumerate(keys):
+            try:  # noqa: SIM105, since `suppress` would take as long as the call
+                stamps[row] = _STAMP(os.stat(key, dir_fd=descriptor))
+            except OSError:
+                pass
+    finally:
+        os.close(descriptor)
+    return stamps
