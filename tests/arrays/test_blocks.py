@@ -1,5 +1,6 @@
 """Opening, indexing and cutting an array, whatever its format."""
 
+import math
 import os
 import resource
 import threading
@@ -7,6 +8,8 @@ import time
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import vppacc as vpp
 from tests.arrays import kit
@@ -61,6 +64,7 @@ def test_a_wrong_index_is_refused_at_once(index):
         ((10**6, 1 << 16), (50, 64), 100),
         ((10**6, 1 << 16), (256, 64), 256),
         ((10**6, 1 << 16), (400, 64), 124),
+        ((10**6, 1 << 16), (1000, 64), 124),
         ((9, 1 << 26), None, 1),
         ((10**15,), None, 31 << 18),
     ],
@@ -70,10 +74,51 @@ def test_default_blocks_are_about_32_mib_of_rows_in_whole_chunks_that_fit(shape,
     assert block.shape == (rows, *shape[1:])
 
 
-def test_default_blocks_that_read_each_chunk_many_times_warn():
-    with pytest.warns(RuntimeWarning, match="some 8 times.*tiles") as caught:
-        arrays.open(Vast((10**6, 1 << 16), "f4", (1000, 64))).iter_blocks()
-    assert caught[0].filename == __file__
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("shape", "chunks", "halo", "tile"),
+    [
+        ((1, 1, 2048, 4096, 4096), (1, 1, 64, 256, 256), 0, (1, 1, 64, 256, 768)),
+        ((1, 1, 2048, 4096, 4096), (1, 1, 64, 256, 256), 4, (1, 1, 64, 256, 768)),
+        ((10**6, 1 << 17), (2000, 64), 0, (2000, 8064)),
+        ((999, 4096, 4096), (32, 32, 32), 0, (32, 96, 4096)),
+        ((999, 4096, 4096), (1, 512, 512), (8, 0, 0), (43, 512, 512)),
+        ((3, 1 << 20, 1 << 10), None, 0, (1, 31 << 9, 1 << 10)),
+        ((9, 1 << 40), None, 0, (1, 31 << 19)),
+        ((4, 1 << 30), (2, 1 << 29), 0, (2, 1 << 29)),
+    ],
+)
+def test_where_a_row_of_chunks_does_not_fit_they_are_tiles(shape, chunks, halo, tile):
+    block = next(arrays.open(Vast(shape, "u2", chunks)).iter_blocks(halo=halo))
+    assert tuple(axis.stop for axis in block.slices) == tile
+
+
+def test_default_tiles_are_whole_shards_if_those_fit(tmp_path):
+    zarr = pytest.importorskip("zarr")
+    options = {"shape": (4096,) * 3, "dtype": "u2", "chunks": (32,) * 3, "shards": (128,) * 3}
+    block = next(arrays.open(zarr.create_array(tmp_path, **options)).iter_blocks())
+    assert block.shape == (128, 128, 896)
+
+
+LENGTHS = st.integers(0, 14).map(lambda bits: 1 << bits) | st.integers(1, 5000)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(LENGTHS, LENGTHS, st.integers(0, 8)), min_size=1, max_size=4), st.data())
+def test_no_default_block_passes_256_mib_unless_a_chunk_does(axes, data):
+    shape, chunks, halo = zip(*axes, strict=True)
+    chunks = data.draw(st.sampled_from([chunks, None]))
+    tile = next(arrays.open(Vast(shape, "f4", chunks)).iter_blocks(halo=halo)).slices
+    widest = [min(n, axis.stop + 2 * h) for n, axis, h in zip(shape, tile, halo, strict=True)]
+    chunk_bytes = 4 * math.prod(map(min, chunks or (), shape))
+    assert 4 * math.prod(widest) <= 256 << 20 or chunk_bytes > 256 << 20
+
+
+@pytest.mark.parametrize("chunks", [None, (1, 256, 256), (16, 16, 16), (64, 64, 64)])
+@pytest.mark.parametrize("halo", [1, 8, 32])
+def test_a_default_tile_is_not_mostly_halo(chunks, halo):
+    tile = next(arrays.open(Vast((10**5,) * 3, "f4", chunks)).iter_blocks(halo=halo)).slices
+    assert math.prod(1 + 2 * halo / axis.stop for axis in tile) <= 2
 
 
 def test_blocks_are_made_lazily():
@@ -103,7 +148,7 @@ def test_wrong_sizes_are_refused_at_the_call(shape, halo, error):
 
 def test_a_row_that_cannot_fit_suggests_tiles(acc, tmp_path):
     with pytest.raises(vpp.OutOfMemory, match="tiles"):
-        list(acc.map(arrays.open(Vast((2, 1 << 44), "u1")).iter_blocks()))
+        list(acc.map(arrays.open(Vast((2, 1 << 44), "u1")).iter_blocks(1)))
     dataset = kit.write_hdf5(tmp_path / "a.h5", np.zeros((2, 50_000), "u4"), (1, 1000))
     with kit.Bytes(acc.device, memory_limit=100_000) as limited:
         with pytest.raises(vpp.OutOfMemory, match=r"memory_limit.*tiles"):
@@ -117,7 +162,7 @@ def test_so_does_one_that_is_too_large_only_when_it_is_decoded(acc, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("data", (1, 1 << 42), "u1", chunks=(1, 1 << 31), **plugin.Bitshuffle())
     with pytest.raises(vpp.OutOfMemory, match="tiles"):
-        list(acc.map(arrays.open(h5py.File(tmp_path / "a.h5")["data"]).iter_blocks()))
+        list(acc.map(arrays.open(h5py.File(tmp_path / "a.h5")["data"]).iter_blocks(1)))
 
 
 def test_blocks_suit_prefetch_and_compute(acc, tmp_path):

@@ -1,9 +1,11 @@
 """A source that changes during a job is an error, and never a mix of old and new values."""
 
+import itertools
 import os
 import pickle
 import shutil
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +15,10 @@ from tests.arrays import kit
 from tests.arrays.kit import Apply
 from tests.arrays.test_overlap import ITEMS, in_hdf5, in_netcdf, in_npy, in_zarr, lazy, need
 from vppacc import arrays
+from vppacc.arrays import _changes
+from vppacc.arrays._changes import Watch
+from vppacc.arrays._folders import Snapshot
+from vppacc.arrays._places import Place, Whereabouts
 
 CLOCK_TICK_S = 0.02  # files' times are this coarse at worst
 NEW = ITEMS + 1
@@ -238,6 +244,61 @@ def test_a_shard_may_be_read_while_work_in_place_replaces_it(tmp_path, options):
     with Apply("cpu") as acc:
         arrays.map_blocks(acc, stored, stored, 1, function=lambda block: block * 1000 + 7)
     assert (stored[...] == ITEMS * 1000 + 7).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 40), (3, 7)])
+def test_a_change_is_seen_in_chunks_that_are_cached(tmp_path, shape):
+    stored = kit.write_zarr(tmp_path, ITEMS, (20, 20))
+    change = partial(stored.__setitem__, np.s_[20:], NEW[20:])
+    with Changing(change) as acc, pytest.raises(OSError, match="changed or moved while"):
+        list(acc.map(arrays.open(stored).iter_blocks(shape, halo=(19, 1))))
+
+
+@pytest.mark.parametrize("most", [1000, 20])
+def test_a_tile_looks_at_the_watched_files_that_begin_in_it(tmp_path, most):
+    stored = kit.write_zarr(tmp_path, NEW[:10, :21], (2, 3))
+    snapshot, seen = Snapshot(stored, str(tmp_path), most), []
+    for row, column in np.ndindex(5, 7):
+        status = os.stat(path := tmp_path / f"c/{row}/{column}")
+        os.utime(path, ns=(0, 0))
+        corners = itertools.product(range(0, 10, 3), range(0, 21, 7))
+        found = [
+            (y, x) for y, x in corners if snapshot.changed_in((range(y, y + 3), range(x, x + 7)))
+        ]
+        seen.append(snapshot.any_changed())
+        assert found == [(2 * row // 3 * 3, 3 * column // 7 * 7)] * seen[-1]
+        os.utime(path, ns=(0, status.st_mtime_ns))
+    assert seen == [most > 35 or number % 2 == 0 for number in range(35)]
+
+
+def test_a_grid_of_more_files_than_64_bits_can_count_is_watched(tmp_path):
+    stored = need("zarr").create_array(tmp_path, shape=(2**40, 2**40), chunks=(1, 1), dtype="u1")
+    snapshot, last = Snapshot(stored, str(tmp_path), 100), range(2**40 - 1, 2**40)
+    assert not snapshot.any_changed()
+    stored[-1, -1] = 1
+    assert snapshot.changed_in((last, last)) and not snapshot.changed_in((last, range(9)))
+
+
+def test_of_many_files_a_block_checks_a_few_in_turn_and_the_end_all(tmp_path, monkeypatch):
+    paths = [tmp_path / str(number) for number in range(100)]
+    for path in paths:
+        path.touch()
+    source, looks, look = arrays.open(ITEMS)._source, [], _changes.version_of
+    source.whereabouts = Whereabouts(Place(0), tuple(Place(p, path=str(p)) for p in paths))
+    by_blocks, whole = Watch(source), Watch(source)
+    paths[-1].write_text("new")
+    monkeypatch.setattr(_changes, "version_of", lambda path: looks.append(path) or look(path))
+
+    def read_block():
+        with by_blocks.reading(None):
+            pass
+        return len(looks)
+
+    assert [read_block() for _ in range(3)] == [32, 64, 96]
+    with pytest.raises(OSError, match=r"changed.*99"):
+        read_block()
+    with pytest.raises(OSError, match=r"changed.*99"), whole.whole_job(may_be_rewritten=False):
+        pass
 
 
 def test_blocks_can_be_pickled_for_a_loaders_workers(tmp_path):

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from tests.arrays import kit
 from tests.arrays.kit import Apply
+from tests.arrays.test_tile_cache import Counted
 from vppacc import arrays
+from vppacc.arrays import _default_tiles
 
 ITEMS = kit.values((23, 17), "i4", noise=0)
 
@@ -173,6 +175,30 @@ def test_rows_may_go_to_a_pipe(apply, tmp_path):
     apply(doubled, ITEMS, pipe, 5)
     reader.join()
     kit.assert_same(np.load(tmp_path / "a.npy"), ITEMS * 2)
+
+
+@pytest.fixture
+def rows_too_large(monkeypatch):
+    """An array whose default blocks are tiles."""
+    monkeypatch.setattr(_default_tiles, "_MOST_BYTES", 500)
+    monkeypatch.setattr(_default_tiles, "_USUAL_BYTES", 200)
+    monkeypatch.setattr(_default_tiles, "_LARGEST_ROW_OF_CHUNKS", 300)
+    return Counted(ITEMS, (10, 5))
+
+
+def test_a_kernel_that_reduces_rows_is_told_how_to_get_whole_ones(apply, rows_too_large):
+    out = np.zeros(len(ITEMS), int)
+    with pytest.raises(ValueError, match="needs whole rows, pass a number"):
+        apply(lambda block: block.sum(1), rows_too_large, out)
+    assert not out.any()
+    apply(lambda block: block.sum(1), rows_too_large, out, 3)
+    kit.assert_same(out, ITEMS.sum(1))
+
+
+def test_a_file_that_takes_no_tiles_gets_whole_rows_by_default(apply, rows_too_large, tmp_path):
+    with open(tmp_path / "a.npy", "ab") as file:
+        apply(doubled, rows_too_large, f"/proc/self/fd/{file.fileno()}")
+    kit.assert_same(np.load(file.name), ITEMS * 2)
 
 
 def test_a_descriptor_that_appends_takes_rows_but_no_tiles(apply, tmp_path):

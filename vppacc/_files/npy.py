@@ -74,7 +74,7 @@ def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 
 class Writer:
-    """Takes slice assignments that cover the array once, in C order."""
+    """Takes slice assignments that cover the array once: whole rows in order, or tiles in any."""
 
     def __init__(self, file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._file = file
@@ -82,7 +82,7 @@ class Writer:
         header = header_for(shape, dtype)
         self._offset = len(header)
         self._size = len(header) + math.prod(shape) * dtype.itemsize
-        self._is_new_file = _is_new_file(file)
+        self._is_new_file = is_new_file(file)
         if self._is_new_file:
             # Writing is quicker so, and a full disk shows now. Under a memory map, it would kill
             # the process.
@@ -104,7 +104,7 @@ class Writer:
                 np.ndarray(self._shape, items.dtype, mapped, self._offset)[slices] = items
 
 
-def _is_new_file(file: BinaryIO) -> bool:
+def is_new_file(file: BinaryIO) -> bool:
     """A pipe, a device or a redirected standard output can only be appended to."""
     status, flags = os.fstat(file.fileno()), fcntl.fcntl(file, fcntl.F_GETFL)
     is_empty = stat.S_ISREG(status.st_mode) and not status.st_size

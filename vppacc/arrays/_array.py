@@ -13,11 +13,11 @@ import vppacc as vpp
 from vppacc._files import routes
 from vppacc._files.inspecting import PATH_TYPES
 from vppacc._threads.interrupts import keeping_interrupts
-from vppacc.arrays._block import Block
+from vppacc.arrays._block import Block, blocks_of
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._library import LibrarySource
 from vppacc.arrays._npy import NpySource
-from vppacc.arrays._selection import Selection, Shape, select
+from vppacc.arrays._selection import Shape, select
 from vppacc.arrays._source import Route, Source
 from vppacc.arrays._tiling import Halo, TileShape, Tiling
 
@@ -94,12 +94,16 @@ class Array:
         return Block(self._source, self._watch, select(self.shape, index))
 
     def iter_blocks(self, shape: TileShape = None, *, halo: Halo = 0) -> Iterator[Block]:
-        """Blocks that cover the array once, lazily, in C order.
+        """Blocks that cover the array once, lazily, in C order or in bands.
+
+        Blocks that would read the same chunks share them in a cache, if they are submitted in this
+        order. Only tiles with a halo whose layer does not fit in that cache come in bands.
 
         Args:
             shape: A number of rows, or a tuple for tiles. An axis that the tuple leaves out, or has
                 `None` for, is not cut. The default is about 31 MiB of whole rows, in whole chunks
-                if a row of those has at most 64 MiB.
+                if a row of those has at most 64 MiB. If that row, or such a block with its halo,
+                has over 256 MiB, the default is tiles of whole chunks.
             halo: How many items to widen each block by on both sides, where the array goes on: one
                 number, or one for each axis. Edges are not padded.
 
@@ -107,16 +111,7 @@ class Array:
             TypeError: A size is not a whole number.
             ValueError: A size is too small, or there are too many of them.
         """
-        return self._blocks(self._tiling(shape, halo))
-
-    def _tiling(self, shape: TileShape, halo: Halo) -> Tiling:
-        return Tiling(self.shape, self.dtype.itemsize, self.chunks, shape, halo)
-
-    def _blocks(self, tiling: Tiling, watch: Watch | None = None) -> Iterator[Block]:
-        watch = watch or Watch(self._source)
-        for covered, widened in tiling:
-            selection = Selection(widened, tuple(map(len, widened)))
-            yield Block(self._source, watch, selection, covered)
+        return blocks_of(self._source, Tiling(self._source, shape, halo))
 
     def __repr__(self) -> str:
         return f"<Array {self.shape} of {self.dtype}. {self._source.route_in_words}>"

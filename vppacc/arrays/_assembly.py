@@ -51,8 +51,9 @@ class Assembly:
             if result.shape[axis : axis + 1] != block.shape[axis : axis + 1]:
                 raise ValueError(
                     f"The kernel made {result.shape} of a block of {block.shape}. Keep the length "
-                    f"of axis {axis}, with any halo, since the array is cut along it. For results "
-                    "of other shapes, use acc.map(array.iter_blocks())."
+                    f"of axis {axis}, with any halo, since the array is cut along it. If the "
+                    "kernel needs whole rows, pass a number of them as shape. For results of other "
+                    "shapes, use acc.map(array.iter_blocks())."
                 )
         shape = tuple(self._cut_lengths.get(*pair) for pair in enumerate(result.shape))
         self._kind = self._kind or (shape, result.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,13 @@ from numpy.typing import NDArray
 
 import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
+from vppacc.arrays._bands import Cut
+from vppacc.arrays._cells import CellReading, Cells, selection_of
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for
 from vppacc.arrays._source import LoadedReading, Reading, Source
+from vppacc.arrays._tile_cache import TileCache
+from vppacc.arrays._tiling import Tiling
 
 # Finding a block's chunks takes time and memory for each of them, before the runtime can know that
 # the block does not fit. So what cannot possibly work is refused first.
@@ -44,12 +48,15 @@ class Block(vpp.Loadable):
         watch: Watch,
         selection: Selection,
         covered: tuple[range, ...] | None = None,
+        cache: TileCache | None = None,
     ) -> None:
         self._source = source
         self._selection = selection
         self._covered = covered
         self._watch = watch
-        self._on_host = False
+        self._cache = cache
+        self._is_prepared = self._on_host = False
+        self._memory_limit: int | None = None
         self._planned: Reading | None = None
 
     @property
@@ -92,19 +99,31 @@ class Block(vpp.Loadable):
         copies = self._selection.count_copies(reading.is_transposed)
         return reading.unpacked_nbytes + copies * self._decoded_bytes
 
+    @property
+    def shared_cache(self) -> Cells | None:
+        """The decoded chunks that it shares with its neighbours: see `vpp.Loadable`."""
+        return self._planned.cells if isinstance(self._planned, CellReading) else None
+
     def for_one_call(self) -> Block:
         """The runtime calls this, so that each call finds the chunks where they are then."""
-        return Block(self._source, self._watch, self._selection, self._covered)
+        return Block(self._source, self._watch, self._selection, self._covered, self._cache)
 
     def prepare(self, devices: Sequence[vpp.Device], memory_limit: int | None) -> None:
         """The runtime calls this: see `vpp.Loadable`."""
         self._on_host = all(device.kind == "cpu" for device in devices)
+        self._is_prepared, self._memory_limit = True, memory_limit
 
     def load(self, memory: NDArray[np.uint8]) -> None:
         """The runtime calls this: see `vpp.Loadable`."""
-        if self._reading:
+        if not self._reading:
+            return
+        try:
             with self._watch.reading(self._covered):
                 self._reading.load(memory)
+        except BaseException:
+            if isinstance(self._planned, CellReading):
+                self._planned.drop()
+            raise
 
     def unpack(self, data: Any, acc: Any) -> Any:
         """The runtime calls this: see `vpp.Loadable`."""
@@ -135,8 +154,13 @@ class Block(vpp.Loadable):
         return self._planned
 
     def _plan(self) -> Reading:
+        is_whole_job = self._watch.is_in_whole_job
+        # Whoever only asks a block for its size must not take its turn in the cache.
+        cache, tile = self._cache if self._is_prepared else None, self._covered
+        if cache and tile and (shared := cache.plan(tile, self._memory_limit, is_whole_job)):
+            return shared
         reading = self._source.plan(self._selection, self._on_host)
-        if not reading.needs_this_thread(self._watch.is_in_whole_job):
+        if not reading.needs_this_thread(is_whole_job):
             return reading
         with self._watch.reading(self._covered):
             return LoadedReading(reading)
@@ -152,3 +176,21 @@ class Block(vpp.Loadable):
 
     def __repr__(self) -> str:
         return f"<Block {self.shape} of {self.dtype}>"
+
+
+def blocks_of(
+    source: Source, tiling: Tiling, watch: Watch | None = None
+) -> Generator[Block, None, None]:
+    """One pass over the tiles. With a `watch`, it is that of a whole job."""
+    is_whole_job, watch = watch is not None, watch or Watch(source)
+    is_cached = source.chunks and tiling.rereads
+    cache = TileCache(source, tiling, may_follow_limit=is_whole_job) if is_cached else None
+    try:
+        for position in (cache or tiling).positions():
+            widened = selection_of(tuple(map(Cut.widened, tiling.cuts, position)))
+            covered = tuple(map(Cut.covered, tiling.cuts, position))
+            yield Block(source, watch, widened, covered, cache)
+    except GeneratorExit:
+        if cache:
+            cache.drop()
+        raise

@@ -15,11 +15,13 @@ from vppacc._files.inspecting import PATH_TYPES
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._array import Array, open
 from vppacc.arrays._assembly import Assembly
+from vppacc.arrays._block import blocks_of
 from vppacc.arrays._changes import Watch
+from vppacc.arrays._default_tiles import default_rows
 from vppacc.arrays._overlap import refuse_path_of_source, safe_from
 from vppacc.arrays._places import NETCDF
 from vppacc.arrays._targets import ArrayTarget, FileTarget, Target
-from vppacc.arrays._tiling import Halo, TileShape
+from vppacc.arrays._tiling import Halo, TileShape, Tiling
 from vppacc.arrays._turns import one_at_a_time
 
 Progress: TypeAlias = Callable[[int], object]
@@ -50,7 +52,7 @@ def map_blocks(
         out: A path to a new `.npy` file, which appears only when it is complete; or an array of
             the result's shape that takes slice assignment. Its dtype must hold the results' values,
             though floats may be rounded.
-        shape: As for `Array.iter_blocks`.
+        shape: As for `Array.iter_blocks`. For a pipe, the default is always whole rows.
         halo: Likewise. With a halo, `out` must not be the source.
         overwrite: Whether an existing file at the path `out` may be replaced.
         progress: `True` for a bar on standard error; or a function, which is called on this thread
@@ -77,7 +79,7 @@ def map_blocks(
         [0, 10, 20, 30, 40]
     """
     array = open(source)
-    tiling = array._tiling(shape, halo)
+    tiling = Tiling(array._source, shape, halo)
     itemsize, has_halo = array.dtype.itemsize, any(tiling.halo)
     with contextlib.ExitStack() as stack:
         with keeping_interrupts():
@@ -86,10 +88,12 @@ def map_blocks(
                 array = stack.enter_context(safe_from(target.handle, array, tiling))
             report = stack.enter_context(_reporting(progress, math.prod(array.shape) * itemsize))
             watch = stack.enter_context(_watching(array, target, has_halo))
+        if shape is None and array.shape and not target.takes_tiles:
+            tiling = Tiling(array._source, default_rows(array.shape, itemsize, array.chunks), halo)
         assembly = Assembly(array.shape, tiling.cut_axes, target, watch.gate)
         # An empty array has no tiles, but the kernel must still show what kind of result it gives.
-        tiles = [array[...]] if 0 in array.shape else array._blocks(tiling, watch)
-        blocks, again = itertools.tee(tiles)
+        tiles = stack.enter_context(contextlib.closing(blocks_of(array._source, tiling, watch)))
+        blocks, again = itertools.tee([array[...]] if 0 in array.shape else tiles)
         results: Any = acc.map(blocks, map(assembly.part_for, again), **kwargs)
         stack.callback(results.close)  # which cancels the calls that have not begun
         for part in results:

@@ -13,6 +13,7 @@ import numpy as np
 from vppacc._files import npy
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._array import Array, open
+from vppacc.arrays._block import blocks_of
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._handle import Handle
 from vppacc.arrays._npy import NpySource
@@ -40,7 +41,7 @@ def safe_from(out: Handle, array: Array, tiling: Tiling) -> Iterator[Array]:
         yield array
         return
     with tempfile.TemporaryFile(buffering=0) as file:
-        _copy(array, array._tiling(tiling.tile, 0), file)
+        _copy(array, Tiling(array._source, tiling.tile, 0), file)
         yield open(f"/proc/self/fd/{file.fileno()}")
 
 
@@ -66,7 +67,7 @@ def _copy(array: Array, tiling: Tiling, file: Any) -> None:
     writer = npy.Writer(file, array.shape, array.dtype)
     watch = Watch(source)
     with watch.whole_job(may_be_rewritten=False):
-        for block in array._blocks(tiling, watch):
+        for block in blocks_of(source, tiling, watch):
             memory = np.empty(math.prod(block.shape) * array.dtype.itemsize, np.uint8)
             with keeping_interrupts(), watch.reading(block._covered):
                 source.read_into(block._selection, memory)

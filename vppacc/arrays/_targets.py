@@ -30,6 +30,8 @@ class Target(ABC):
     whereabouts: Whereabouts
     needs_callers_thread: bool
     """Whether a writer's thread might wait for ever, where Ctrl-C could not reach it."""
+    takes_tiles = True
+    """Whether it can be written anywhere, and not only at its end."""
 
     @abstractmethod
     def begin(self, shape: Shape, dtype: np.dtype[Any]) -> None:
@@ -37,7 +39,7 @@ class Target(ABC):
 
     @abstractmethod
     def write(self, place: tuple[slice, ...], items: NDArray[Any]) -> None:
-        """The parts come once each, in C order."""
+        """The parts come once each. Whole rows come in order, and tiles in any."""
 
 
 class FileTarget(Target):
@@ -46,6 +48,7 @@ class FileTarget(Target):
         status = os.fstat(file.fileno())
         self.whereabouts = Whereabouts(Place((status.st_dev, status.st_ino), BYTES))
         self.needs_callers_thread = not stat.S_ISREG(status.st_mode)
+        self.takes_tiles = npy.is_new_file(file)
 
     def begin(self, shape: Shape, dtype: np.dtype[Any]) -> None:
         self._writer = npy.Writer(self._file, shape, dtype)

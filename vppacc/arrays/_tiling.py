@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-import math
 import operator
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from vppacc.arrays._selection import Shape, coordinates_in
+from vppacc.arrays._bands import Bands, Cut, positions_in
+from vppacc.arrays._default_tiles import default_tile
+from vppacc.arrays._folders import file_shape
+from vppacc.arrays._selection import Shape
+from vppacc.arrays._source import Source
 
 TileShape: TypeAlias = SupportsIndex | Sequence[SupportsIndex | None] | None
 Halo: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
-# From 32 MiB on, the C library never reuses memory. On `cpu`, the system would then have to clear
-# new pages for every array that a kernel makes of a block.
-_DEFAULT_BYTES = 31 << 20
-_LARGEST_DEFAULT = 64 << 20
-_MOST_QUIET_REREADS = 4
-
 
 class Tiling:
-    def __init__(
-        self, shape: Shape, itemsize: int, chunks: Shape | None, tile: Any, halo: Halo
-    ) -> None:
-        if tile is None:
-            tile = [_default_rows(shape, itemsize, chunks)] if shape else []
-            in_rows = bool(shape)
-        else:
-            in_rows = np.ndim(tile) == 0
-        self._shape = shape
-        self.tile = _checked_tile(shape, tile)
+    def __init__(self, source: Source, tile: Any, halo: Halo) -> None:
+        shape, itemsize = source.shape, source.dtype.itemsize
+        chunks = source.chunks if len(source.chunks or ()) == len(shape) else None
         self.halo = _checked_halo(len(shape), halo)
+        in_rows = bool(shape) and np.ndim(tile) == 0
+        if tile is None:
+            tile = shape and default_tile(shape, itemsize, chunks, _shards_of(source), self.halo)
+        self.tile = _checked_tile(shape, tile)
         # Rows count as cut even if one block has them all, so that a kernel which passes on a small
         # array does not fail on a large one.
         self.cut_axes = [
@@ -41,35 +34,19 @@ class Tiling:
             for axis, length in enumerate(shape)
             if self.tile[axis] < length or (in_rows and axis == 0)
         ]
+        self.cuts = [*map(Cut, shape, self.tile, self.halo, chunks or (1,) * len(shape))]
+        self.rereads = bool(chunks and 0 not in shape and Bands(self.cuts, itemsize).are_needed)
+        """Whether its tiles, each by itself, would read a chunk notably more than once."""
 
-    def __iter__(self) -> Iterator[tuple[tuple[range, ...], tuple[range, ...]]]:
-        """For each tile in C order, what it covers, and the same with its halo."""
-        grid = tuple(-(-n // size) for n, size in zip(self._shape, self.tile, strict=True))
-        # `itertools.product` would first list every position along each axis.
-        for number in range(math.prod(grid)):
-            covered, widened = [], []
-            for axis, position in enumerate(coordinates_in(grid, number)):
-                length, halo = self._shape[axis], self.halo[axis]
-                start = position * self.tile[axis]
-                stop = min(start + self.tile[axis], length)
-                covered.append(range(start, stop))
-                widened.append(range(max(0, start - halo), min(stop + halo, length)))
-            yield tuple(covered), tuple(widened)
+    def positions(self) -> Iterator[Shape]:
+        """Those of its tiles, in C order."""
+        grid = tuple(cut.tile_count for cut in self.cuts)
+        return positions_in(grid, tuple(max(1, count) for count in grid))
 
 
-def _default_rows(shape: Shape, itemsize: int, chunks: Shape | None) -> int:
-    row_bytes = max(1, math.prod(shape[1:]) * itemsize)
-    whole_chunks_fit = chunks and chunks[0] * row_bytes <= _LARGEST_DEFAULT
-    unit = chunks[0] if chunks and whole_chunks_fit else 1
-    rows = unit * max(1, round(_DEFAULT_BYTES / (unit * row_bytes)))
-    if chunks and (reads := min(chunks[0], shape[0]) // rows) > _MOST_QUIET_REREADS:
-        warnings.warn(
-            f"Blocks of {rows:,} whole rows read each chunk of {chunks} some {reads:,} times. "
-            "It is quicker to pass a shape for tiles of whole chunks.",
-            RuntimeWarning,
-            stacklevel=5,  # the caller of `iter_blocks` or `map_blocks`
-        )
-    return rows
+def _shards_of(source: Source) -> Shape | None:
+    array = source.whereabouts.zarr_arrays.get(source.whereabouts.own)
+    return file_shape(array) if array is not None and array.shape == source.shape else None
 
 
 def _checked_tile(shape: Shape, tile: Any) -> Shape:
