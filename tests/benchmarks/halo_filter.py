@@ -42,8 +42,8 @@ def by_dask(stored, out):
 OURS = {"blocks of one chunk": in_chunks, "default blocks": by_default}
 
 
-def write_volume(bench, path, repeats=1):
-    items = volume(bench)[:128]
+def write_volume(bench, path, part, repeats=1):
+    items = volume(bench)[part]
     chunks = bench.size((64, 256, 256), toy=(10, 10, 10))
     options = {"dtype": items.dtype, "chunks": chunks, "compressors": ZSTD}
     stored = require("zarr").create_array(path, shape=(0, *items.shape[1:]), **options)
@@ -77,7 +77,7 @@ def main():
 
 @benchmark
 def halo_filter(bench):
-    stored = write_volume(bench, bench.folder / "volume.zarr")
+    stored = write_volume(bench, bench.folder / "volume.zarr", np.s_[:128])
     jobs = {**OURS, "Dask": by_dask}
     outs = {name: np.zeros(stored.shape, stored.dtype) for name in jobs}
     seconds = bench.race(3, **{name: partial(jobs[name], stored, outs[name]) for name in jobs})
@@ -99,7 +99,8 @@ def halo_filter_at_ten_times(bench):
     require("scipy")
     out, runs = bench.folder / "out.npy", []
     for repeats in 1, 10:
-        stored = write_volume(bench, bench.folder / f"{repeats}.zarr", repeats)
+        # The smaller has four layers of chunks, since with fewer the cache would never be full.
+        stored = write_volume(bench, bench.folder / f"{repeats}.zarr", np.s_[..., :512], repeats)
         runs.append(in_a_process(in_chunks, stored, out))
         last = np.load(out, mmap_mode="r")[-HALO:]
         assert np.array_equal(last, smooth(stored[-2 * HALO :])[HALO:]), "a wrong result"
