@@ -34,6 +34,7 @@ class MosaicSource(Source):
         chunks = [source.chunks for source in sources if source.chunks]
         super().__init__(shape, dtype, tuple(map(max, zip(*chunks, strict=True))) or None)
         self.parts, self.fill = parts, fill
+        self.leads = sources[0].leads  # those of the others may differ, which costs some reads
         slowest = max(sources, key=lambda source: get_args(Route).index(source.route))
         self.route, self.reason = slowest.route, slowest.reason
         self.whereabouts = whereabouts_of_parts([source.whereabouts for source in sources])

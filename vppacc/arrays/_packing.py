@@ -139,7 +139,7 @@ class PackedSource(Source):
         super().__init__(packed.shape, packing.dtype, packed.chunks)
         self.packed, self._packing = packed, packing
         self.route, self.reason = packed.route, packed.reason
-        self.whereabouts, self.dims = packed.whereabouts, packed.dims
+        self.whereabouts, self.dims, self.leads = packed.whereabouts, packed.dims, packed.leads
 
     def plan(self, selection: Selection, on_host: bool) -> Reading:
         reading = self.packed.plan(selection, on_host)

@@ -74,6 +74,8 @@ class Source(ABC):
     attrs: Mapping[str, Any] = {}
     dims: tuple[str | None, ...] | None = None
     """The names of its axes."""
+    leads: Shape = ()
+    """For a view, how much of the first chunk lies before each axis begins."""
 
     def __init__(self, shape: Any, dtype: np.dtype[Any], chunks: Shape | None = None) -> None:
         if dtype.hasobject:

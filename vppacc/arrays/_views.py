@@ -25,19 +25,24 @@ class ViewSource(Source):
             order = slice(None) if selection.row_order is None else selection.row_order
             self._positions[0] = np.array(rows, np.int64)[order]
 
-        chunks = tuple(map(self._chunk_along, self._origins)) if source.chunks else None
-        super().__init__(selection.shape, source.dtype, chunks or None)
+        grid = [self._grid_along(origin) for origin in self._origins if source.chunks]
+        super().__init__(selection.shape, source.dtype, tuple(size for size, _ in grid) or None)
+        self.leads = tuple(lead for _, lead in grid)
         self.route, self.reason, self.attrs = source.route, source.reason, source.attrs
         self.whereabouts = whereabouts_of_parts([source.whereabouts])
         if (names := source.dims) is not None:
             self.dims = tuple(None if axis is None else names[axis] for axis in self._origins)
 
-    def _chunk_along(self, origin: int | None) -> int:
-        """The most items that one chunk gives."""
+    def _grid_along(self, origin: int | None) -> tuple[int, int]:
+        """The most items that one chunk gives, and the lead."""
         if origin is None or not self._source.chunks:
-            return 1
-        step = abs(getattr(self._positions[origin], "step", 1))
-        return -(-self._source.chunks[origin] // step)
+            return 1, 0
+        size, positions = self._source.chunks[origin], self._positions[origin]
+        if not isinstance(positions, range):
+            return size, 0
+        first = (positions.start + (self._source.leads[origin] if self._source.leads else 0)) % size
+        before, step = first if positions.step > 0 else size - 1 - first, abs(positions.step)
+        return -(-size // step), before // step
 
     def plan(self, selection: Selection, on_host: bool) -> Reading:
         pieces = list(self._pieces_of(selection))
