@@ -244,6 +244,10 @@ class Calls(Pipeline):
         if call.error is None:
             call.error = error
 
+    def is_unwanted(self, iteration: Iteration) -> bool:
+        call: Call = iteration.handle
+        return iteration.doomed or call.interest.lost or call.future.cancelled()
+
     def _retire(self, iteration: Iteration) -> None:
         call = iteration.handle
         super()._retire(iteration)

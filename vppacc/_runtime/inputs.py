@@ -14,6 +14,7 @@ from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.lane import Arrival, Copy, Transfer
 from vppacc._runtime.pipeline import Pipeline
 from vppacc._runtime.storage import Step, Storage
+from vppacc._threads.context import here
 from vppacc._trace.ranges import ranged
 
 
@@ -115,6 +116,7 @@ class _Load:
         """The step comes in a list, so that its memory can be let go before the iteration ends."""
         iteration = self._iteration
         read, nbytes = holder.pop()
+        here.is_unwanted = partial(self._pipeline.is_unwanted, iteration)
         try:
             if not iteration.doomed:
                 begin = perf_counter()
@@ -122,7 +124,7 @@ class _Load:
                 iteration.recorder.read.add(begin, perf_counter(), iteration.index, nbytes)
         except BaseException as error:
             self._pipeline.fail(iteration, error, "read")
-        del read
+        del read, here.is_unwanted
         self._finish_one()
 
     def _finish_one(self) -> None:

@@ -140,6 +140,10 @@ class Pipeline(ABC):
     def fail(self, iteration: Iteration, error: BaseException, stage: str) -> None:
         """Doom the iteration, and see that its error is raised."""
 
+    def is_unwanted(self, iteration: Iteration) -> bool:
+        """Whether nobody will use what the iteration reads."""
+        return iteration.doomed
+
     def _start_outputs(self, iteration: Iteration) -> None:
         """The jobs have ended. Start the iteration's copies and writes, and end one task."""
         self.end_task(iteration)

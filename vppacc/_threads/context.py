@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -18,6 +18,8 @@ class _Here(threading.local):
     """On a compute unit's thread, that unit."""
     works_for: object = None
     """On a thread that an engine needs in order to make progress, that engine."""
+    is_unwanted: Callable[[], bool] = bool
+    """On a reader's thread, whether its read has been cancelled. A long wait should ask."""
 
 
 here = _Here()

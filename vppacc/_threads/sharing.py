@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from vppacc._threads.context import here
+
 Item = TypeVar("Item")
 
 _CORES = len(os.sched_getaffinity(0))
@@ -39,7 +41,8 @@ def share_out(work: Callable[[Item], object], items: Iterator[Item], most_thread
         _busy[lock] = 1 + helpers
         if not helpers:
             return take_turns()
-        with ThreadPoolExecutor(helpers, "vppacc-helper") as pool:
+        inherited = here, "is_unwanted", here.is_unwanted
+        with ThreadPoolExecutor(helpers, "vppacc-helper", setattr, inherited) as pool:
             futures = [pool.submit(take_turns) for _ in range(helpers)]
             take_turns()
         for future in futures:
