@@ -29,7 +29,8 @@ class Sharding:
         self._has_checksum = has_checksum
         self.is_at_start = is_at_start
         """Whether the index is the start of a shard, and not its end."""
-        self.index_bytes = 16 * math.prod(grid) + _CHECKSUM_BYTES * has_checksum
+        self.chunk_count = math.prod(grid)
+        self.index_bytes = 16 * self.chunk_count + _CHECKSUM_BYTES * has_checksum
 
     def split(self, chunks: Integers) -> Iterator[tuple[Shape, Integers, Integers]]:
         """For each shard: its coordinates, its chunks' numbers, and their rows in its index."""
@@ -47,7 +48,7 @@ class Sharding:
         table, checksum = index[:-_CHECKSUM_BYTES], index[-_CHECKSUM_BYTES:]
         if self._has_checksum and google_crc32c.value(table) != int.from_bytes(checksum, "little"):
             raise Damage(number, "the checksum of its shard's index does not match")
-        return np.frombuffer(index, "<u8", 2 * math.prod(self._grid)).reshape(-1, 2)
+        return np.frombuffer(index, "<u8", 2 * self.chunk_count).reshape(-1, 2)
 
 
 class Indexes:

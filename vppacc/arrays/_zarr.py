@@ -1,4 +1,4 @@
-"""Zarr arrays. zarr reads the metadata, and the chunks of a local store are read without it."""
+"""Zarr arrays. zarr reads the metadata, and the chunks are read without it where we can."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from vppacc.arrays._cover import Integers
 from vppacc.arrays._folders import file_shape, stamp_of_file
 from vppacc.arrays._holders import LeftToLibrary, Located
 from vppacc.arrays._places import has_zarr_metadata
+from vppacc.arrays._remote.store import Remote
+from vppacc.arrays._remote.through_zarr import client_for, read_through_zarr
 from vppacc.arrays._selection import Selection, Shape
 from vppacc.arrays._shards import Sharding
 from vppacc.arrays._stores import Folder, Store
@@ -31,10 +33,14 @@ class ZarrSource(ChunkedSource):
         self._folder = None
         if type(array.store) is zarr.storage.LocalStore:
             self._folder = os.path.join(array.store.root, array.path)
+        self._client = client_for(array.store)
+        self._name = self._folder or str(array.store_path)
+        if self._client:
+            self._name = self._client.name_of(array.path)
         self._file_shape = file_shape(array)
         if 0 in (self._file_shape or ()) and 0 not in array.shape:
             raise ValueError(
-                f"{self._folder or array.store_path}: its chunks of {self._file_shape} hold no "
+                f"{self._name}: its chunks of {self._file_shape} hold no "
                 "items. Its metadata is damaged: get a new copy."
             )
         super().__init__(array)
@@ -71,11 +77,16 @@ class ZarrSource(ChunkedSource):
         return [stamp_of_file(self.array, folder, file) for file in files]
 
     def _find_encoding(self) -> Encoding:
-        if self._folder is None:
-            raise LeftToLibrary(f"Its store is a {type(self.array.store).__name__}, not a folder.")
+        if self._folder is None and self._client is None:
+            kind = type(self.array.store).__name__
+            raise LeftToLibrary(f"Its store is a {kind}, not a folder or a server.")
         if self._file_shape is None or (self.shape and not self.chunks):
             raise LeftToLibrary("Its chunks are not all of one shape.")
-        self._store: Store = Folder(self._folder, self.array.metadata, self._routing)
+        self._store: Store = (
+            Remote(self._client, self.array, self.chunk_bytes)
+            if self._client
+            else Folder(self._name, self.array.metadata, self._routing)
+        )
         self._sharding = None
         stored, fill, order = self.array.dtype, self.array.fill_value, None
         if self.array.metadata.zarr_format == 2:
@@ -100,15 +111,22 @@ class ZarrSource(ChunkedSource):
                 raise LeftToLibrary("Its records are marked as big-endian.")
         return Encoding(codecs, stored, fill, order)
 
+    def _find_framing(self) -> Any:
+        if self._client:
+            raise LeftToLibrary("Its chunks come from a server, and are decoded as they arrive.")
+        return super()._find_framing()
+
     def name_of(self, chunk: Shape) -> str:
         if self._file_shape is None:
-            return f"{self._folder or self.array.store_path}: chunk {chunk}"
+            return f"{self._name}: chunk {chunk}"
         sizes = zip(chunk, self.chunks or (), self._file_shape, strict=True)
         holder = tuple(number * size // in_file for number, size, in_file in sizes)
         key = self.array.metadata.encode_chunk_key(holder)
-        return f"{os.path.join(self._folder or str(self.array.store_path), key)}: chunk {chunk}"
+        return f"{os.path.join(self._name, key)}: chunk {chunk}"
 
     def _read(self, key: tuple[Any, ...]) -> Any:
+        if self._client:
+            return read_through_zarr(self._client, self.array, key)
         return self.array.get_orthogonal_selection(key) if key else self.array[...]
 
     def locate(self, chunks: Integers) -> Iterator[Located]:
