@@ -21,6 +21,11 @@ def at_exit(step: Callable[[], None]) -> Callable[[], None]:
     return step
 
 
+def last_at_exit(step: Callable[[], None]) -> None:
+    """For ending something that work needs until the other steps have stopped that work."""
+    _steps.insert(0, step)
+
+
 def fail_exit(message: str) -> None:
     """From a step: say that work was lost, and have the process end with the status 1."""
     _failures.append(message)
