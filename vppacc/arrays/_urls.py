@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import errno
-import json
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from functools import partial
@@ -27,7 +26,8 @@ def open_url(url: str, name: str | None, options: Mapping[str, Any] | None) -> A
 
         from vppacc.arrays._remote.by_obstore import ObstoreClient
     except ModuleNotFoundError as error:
-        raise ImportError(f"A URL needs {error.name}. Install vppacc's extra 'remote'.") from None
+        message = f"Reading a URL needs {error.name}. Run: pip install 'vppacc[remote]'"
+        raise ModuleNotFoundError(message, name=error.name) from error
     from vppacc.arrays._remote.requests import result_of
     from vppacc.arrays._remote.through_zarr import RemoteStore
 
@@ -39,10 +39,9 @@ def open_url(url: str, name: str | None, options: Mapping[str, Any] | None) -> A
     except FileNotFoundError:
         cause = "There is no Zarr array or group. Give the URL of a folder with zarr.json, .zarray "
         raise OSError(errno.ENOENT, cause + "or .zgroup", place) from None
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        raise ValueError(
-            f"{place} is no Zarr store: its metadata is not JSON. Check the URL."
-        ) from None
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"zarr cannot read the metadata there ({error}). Check the URL and the name."
+        raise ValueError(f"{place}: {cause}") from None
     return zarr.Array(node) if isinstance(node, zarr.AsyncArray) else zarr.Group(node)
 
 

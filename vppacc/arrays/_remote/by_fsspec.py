@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import posixpath
 import random
 import re
 from typing import Any
 
+import vppacc as vpp
 from vppacc.arrays._remote.client import Client
 from vppacc.arrays._remote.failures import RangesIgnored, status_of, without_credentials
 from vppacc.arrays._remote.replies import Reply, Version
@@ -22,6 +24,13 @@ class FsspecClient(Client):
 
     def __init__(self, store: Any) -> None:
         super().__init__(store, without_credentials(store.fs.unstrip_protocol(store.path)))
+
+    def _require_usable(self) -> None:
+        if self.store.fs._pid != os.getpid():
+            raise vpp.UsageError(
+                "This process was forked after its remote array was opened, and the connections "
+                "belong to its parent. Open the array again."
+            )
 
     def _path_of(self, key: str) -> str:
         return posixpath.join(self.store.path, key)

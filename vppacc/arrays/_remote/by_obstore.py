@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from typing import Any
 
 import obstore
@@ -34,8 +35,8 @@ class ObstoreClient(Client):
         options: Any = {"range": await self._range_for(key, part)} if part else {}
         try:
             result = await obstore.get_async(self.store.store, key, options=options)
-        except obstore.exceptions.NotSupportedError:
-            if part:
+        except obstore.exceptions.BaseError as error:
+            if re.search("RangeNotSupported|NotPartial", str(error)):  # of HTTP, and of the others
                 raise RangesIgnored from None
             raise
         version = _version_of(result.meta)

@@ -63,7 +63,7 @@ class Client(ABC):
 
         Raises:
             RangesIgnored: Use `download` instead.
-            Replaced: The part begins past the end, or the object is not of this `version`.
+            Replaced: The object is not of this `version`.
         """
         if self._ignores_ranges:
             raise RangesIgnored
@@ -72,6 +72,10 @@ class Client(ABC):
         except RangesIgnored:
             self._ignores_ranges = True
             raise
+        except Replaced:
+            if version:
+                raise
+            raise RangesIgnored from None  # an empty object has no range to give
         if version and not (reply and reply.version == version):
             raise Replaced
         if reply and len(reply.data) != len(range(reply.version.size)[part]):
@@ -111,7 +115,10 @@ class Client(ABC):
         except Exception as error:
             is_shorter = status_of(error) == _UNSATISFIABLE
             failure = Replaced() if is_shorter else failure_of(error, self.name_of(key))
-        raise failure
+        try:
+            raise failure
+        finally:
+            del failure  # obstore may keep its own error for a while, which leads to this frame
 
 
 @functools.cache

@@ -43,7 +43,9 @@ def without_credentials(url: str) -> str:
 
 
 def status_of(error: Exception) -> int | None:
-    """That of the HTTP reply behind an error of aiohttp, of gcsfs or of obstore."""
+    """That of the HTTP reply behind an error of aiohttp, gcsfs, obstore or s3fs."""
+    if isinstance(response := getattr(error.__cause__, "response", None), dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[no-any-return]
     for name in "status", "code":
         if isinstance(status := getattr(error, name, None), int):
             return status
@@ -59,7 +61,7 @@ def failure_of(error: Exception, name: str) -> OSError:
     for pattern, (number, cause) in _CAUSES.items():
         if not status and re.search(pattern, text):
             return OSError(number, cause, name)
-    cause = f"The server answered {status}" if status else f"A {type(error).__name__} was raised"
+    cause = f"The server answered {status}" if status else f"It failed with {type(error).__name__}"
     return OSError(errno.EIO, f"{cause}. Check the store's options, or try again later", name)
 
 

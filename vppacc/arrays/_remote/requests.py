@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextlib
+import functools
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Future
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
-from zarr.core.sync import sync
+from zarr.core.sync import cleanup_resources, sync
 
+from vppacc._exiting import last_at_exit
 from vppacc._threads.context import here
 from vppacc._threads.interrupts import TICK_S
 
@@ -30,6 +34,7 @@ class Request(NamedTuple):
 
 def results_of(requests: Iterator[Request]) -> Iterator[Any]:
     """As they arrive. A reply counts against the bounds until the caller has taken it."""
+    _keep_loop_until_work_has_stopped()
     loop = sync(_running_loop())
     further: deque[Request] = deque()
     sent: dict[Future[list[Any]], int] = {}
@@ -45,13 +50,17 @@ def results_of(requests: Iterator[Request]) -> Iterator[Any]:
             if not sent:
                 return
             del sent[future := _next_of(arrived)]
-            for outcome in future.result():
+            try:
+                outcomes = future.result()
+            finally:
+                del future  # or its error would keep this frame, and so the block's memory
+            for outcome in outcomes:
                 if isinstance(outcome, Request):
                     further.append(outcome)
                 else:
                     yield outcome
     finally:
-        if not loop.is_closed():  # as zarr does at the program's exit
+        if not loop.is_closed():  # a generator may be dropped as late as that
             for future in sent:
                 future.cancel()
 
@@ -62,6 +71,18 @@ def result_of(send: Callable[[], Coroutine[Any, Any, T]]) -> T:
 
     results: list[T] = list(results_of(iter([Request(0, listed)])))
     return results[0]
+
+
+@functools.cache
+def _keep_loop_until_work_has_stopped() -> None:
+    """zarr's exit handler may run before ours, and would close the loop under the readers."""
+
+    def close_loop() -> None:
+        time.sleep(TICK_S)  # in which the requests that have just been cancelled end
+        cleanup_resources()
+
+    atexit.unregister(cleanup_resources)
+    last_at_exit(close_loop)
 
 
 async def _running_loop() -> asyncio.AbstractEventLoop:

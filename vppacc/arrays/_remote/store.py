@@ -102,8 +102,6 @@ class Remote(Store):
                 return [None]
         except RangesIgnored:
             return [self._download(wanted)]
-        except Replaced:  # an empty shard has no range to give
-            raise Damage(wanted.numbers[0], "its shard is cut short") from None
         try:
             entries = wanted.entries_in(index.data, index.version.size)
         except Damage:

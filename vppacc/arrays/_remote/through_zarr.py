@@ -106,14 +106,20 @@ async def _read(client: Client, array: Any, key: tuple[Any, ...]) -> Any:
         ours = zarr.AsyncArray(array.metadata, path, getattr(array, "config", None))
         try:
             items = await (ours.get_orthogonal_selection(key) if key else ours.getitem(...))
-        except Replaced:
-            continue
+            if store.is_any_missing:
+                await client.require_array(array)
+            return items
+        except Exception as error:
+            if not isinstance(first := _first_of(error), Replaced):
+                raise first from None
         finally:
             store.has_ended = True
-        if store.is_any_missing:
-            await client.require_array(array)
-        return items
     raise changed(client.name_of(array.path))
+
+
+def _first_of(error: Exception) -> Exception:
+    """Newer versions of zarr gather the failures within a shard in a group."""
+    return _first_of(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
 def _slice_for(request: ByteRequest) -> slice:
