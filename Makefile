@@ -15,9 +15,9 @@ OLDEST := $(VENV)-oldest
 NEWEST := $(VENV)-newest
 NEWEST_PYTHON ?= 3.13
 # The tests would skip what an older zarr lacks, so the installation must fail instead.
-ARRAY_LIBRARIES := 'zarr>=3.5' h5py hdf5plugin xarray netCDF4 'dask[array]'
+ARRAY_LIBRARIES := 'zarr>=3.5' h5py hdf5plugin xarray netCDF4 'dask[array]' obstore requests s3fs
 SNIPPETS := tests/test_docs.py::test_a_pages_snippets_run_as_one_program
-ALL_EXTRAS := arrow,cluster,hdf5,nvtx,plot,testing,zarr,$(or $(GPU_EXTRA),stand-in)
+ALL_EXTRAS := arrow,cluster,hdf5,nvtx,plot,remote,testing,zarr,$(or $(GPU_EXTRA),stand-in)
 
 # The name reaches the demo through the environment, so that no shell reads it.
 unexport FILE
@@ -37,7 +37,7 @@ test-oldest: $(OLDEST)/.ready
 # These libraries work on the host alone, so CuPy is left out. A failed import would only skip tests.
 test-newest: $(NEWEST)/bin/python
 	$< -m pip install -q -U -e '.[testing]' $(ARRAY_LIBRARIES) pillow pytest pytest-timeout pytest-xdist
-	$< -c 'import dask.array, h5py, hdf5plugin, netCDF4, xarray, zarr'
+	$< -c 'import dask.array, h5py, hdf5plugin, netCDF4, obstore, s3fs, xarray, zarr'
 	$< -m pytest -q -n auto --maxprocesses 8 tests/arrays '$(SNIPPETS)[README.md]' '$(SNIPPETS)[arrays.md]'
 
 lint: $(VENV)/.dev
