@@ -98,5 +98,6 @@ class HttpClient(FsspecClient):
         if part:
             start, _, size = map(int, re.findall(r"\d+", reply.headers["Content-Range"]))
             data = data if start == part.indices(size)[0] else b""  # which the caller refuses
+        self._is_plain = "ETag" not in reply.headers
         stamp = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
         return Reply(data, Version(size, stamp))

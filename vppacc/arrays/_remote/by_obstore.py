@@ -39,7 +39,7 @@ class ObstoreClient(Client):
             if re.search("RangeNotSupported|NotPartial", str(error)):  # of HTTP, and of the others
                 raise RangesIgnored from None
             raise
-        version = _version_of(result.meta)
+        version, self._is_plain = _version_of(result.meta), not result.meta["e_tag"]
         return Reply(memoryview(await result.bytes_async()), version)
 
     async def _range_for(self, key: str, part: slice) -> object:

@@ -26,6 +26,9 @@ MOST_TRIES = 32
 """For an object that is replaced meanwhile, as work in place does once for each block under way."""
 
 _MOST_IN_PROCESS = 128  # each request takes a descriptor
+# A plain server, such as Python's, has room for only a few connections that it has yet to accept.
+# Any more are dropped, and tried again only after seconds.
+_PLAIN_SERVERS_PACE_S = 0.002
 _DOWNLOADED_BYTES = 256 << 20
 _UNSATISFIABLE = 416
 
@@ -40,6 +43,8 @@ class Client(ABC):
     def __init__(self, store: Any, name: str) -> None:
         self.store, self._name = store, name
         self._ignores_ranges = False
+        self._is_plain = False
+        """Whether the server gives no ETags, which marks the simplest ones."""
         self._downloads = KeptReplies(_DOWNLOADED_BYTES)
 
     @abstractmethod
@@ -106,7 +111,10 @@ class Client(ABC):
     async def _ask(self, key: str, send: Callable[[], Awaitable[T]]) -> T | None:
         self._require_usable()
         try:
-            async with _places_on(asyncio.get_running_loop()):
+            async with _places_on(loop := asyncio.get_running_loop(), _MOST_IN_PROCESS):
+                if self._is_plain:
+                    async with _places_on(loop, 1):
+                        await asyncio.sleep(_PLAIN_SERVERS_PACE_S)
                 return await send()
         except FileNotFoundError:
             return None
@@ -122,6 +130,6 @@ class Client(ABC):
 
 
 @functools.cache
-def _places_on(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+def _places_on(loop: asyncio.AbstractEventLoop, count: int) -> asyncio.Semaphore:
     """A forked child has a loop of its own."""
-    return asyncio.Semaphore(_MOST_IN_PROCESS)
+    return asyncio.Semaphore(count)

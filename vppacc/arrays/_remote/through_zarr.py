@@ -84,7 +84,7 @@ class RemoteStore(Store):
 def client_for(store: Any) -> Client | None:
     """It is `None` for a store that is not remote, and for a class that may do anything."""
     if type(store) is RemoteStore:
-        store = store.client.store
+        return store.client
     if type(store) is zarr.storage.ObjectStore:
         from vppacc.arrays._remote.by_obstore import ObstoreClient  # obstore is optional
 
