@@ -16,6 +16,8 @@ from tests.arrays.remote.servers import PATIENCE_S
 from tests.arrays.remote.ways import ITEMS, LAYOUTS, need_fsspec, noise, open_remote, write
 from tests.support import child_env, run_python
 from vppacc import arrays
+from vppacc._threads import sharing
+from vppacc._threads.context import here
 
 PATIENT = {"client_options": {"read_timeout": "1h"}}
 PROGRAM = f"""
@@ -55,7 +57,7 @@ def test_an_error_in_a_with_block(server, layout):
     assert all(future.cancelled() for future in futures)
 
 
-def test_a_cancelled_run_whose_block_is_shared_out(server):
+def test_a_cancelled_run(server):
     class Idle(vpp.VPP_ACC):
         def kernel(self, block):
             raise AssertionError
@@ -68,6 +70,19 @@ def test_a_cancelled_run_whose_block_is_shared_out(server):
         assert has_come.wait(PATIENCE_S)
         acc.cancel()
         acc.join()
+
+
+def test_a_readers_helpers_know_that_its_block_is_unwanted(monkeypatch):
+    monkeypatch.setattr(sharing, "_CORES", 2)
+    both, answers = threading.Barrier(2, timeout=PATIENCE_S), []
+
+    def ask(item):
+        both.wait()
+        answers.append(here.is_unwanted())
+
+    monkeypatch.setattr(here, "is_unwanted", lambda: True)
+    sharing.share_out(ask, iter("ab"), 2)
+    assert answers == [True, True]
 
 
 def test_a_cancelled_block_leaves_its_index_to_the_others(cpu, server):
