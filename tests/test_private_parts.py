@@ -4,6 +4,10 @@ Each test fails if a new version of its library moves the part.
 """
 
 import argparse
+import asyncio
+import ctypes
+import inspect
+import os
 import threading
 
 import numpy as np
@@ -12,7 +16,10 @@ import pytest
 from vppacc._cli.options import Parser
 from vppacc._simt import nvrtc
 from vppacc.arrays import _h5py_lock, _places
+from vppacc.codecs.deflate import GZIP, ZLIB
 from vppacc.codecs.lz4 import host
+from vppacc.codecs.stages import CHECKSUM_LIBRARY
+from vppacc.codecs.zstd import ZSTD
 
 
 def test_h5py_has_one_lock_that_a_loop_over_a_group_holds(tmp_path):
@@ -40,6 +47,40 @@ def test_python_lz4s_extension_exports_liblz4():
         size = host.encode(data, packed, 100, level) - 8  # less its size and its checksum
         host.decode(packed, np.array([[4, size, 0, 100]]), found, status := np.zeros(1, np.int64))
         assert size < 100 and status == 100 and not found.any()
+
+
+@pytest.mark.parametrize(
+    ("codec", "compress"), [(ZSTD, "zstandard"), (ZLIB, "zlib"), (GZIP, "gzip")]
+)
+def test_the_codecs_packages_export_their_libraries(codec, compress):
+    stream, found = pytest.importorskip(compress).compress(b"abc"), ctypes.create_string_buffer(3)
+    pointer, word = ctypes.c_char_p, ctypes.c_int64
+    decode = ctypes.CFUNCTYPE(word, pointer, word, pointer, word)(codec.host_decoder())
+    assert decode(stream, len(stream), found, 3) == 3 and found.raw == b"abc"
+
+
+def test_google_crc32c_exports_its_library():
+    assert (
+        ctypes.CDLL(pytest.importorskip(CHECKSUM_LIBRARY).__file__).crc32c_value(b"a", 1) & 0xFFFF
+        == 0x4330
+    )
+
+
+def test_zarr_has_one_event_loop_and_a_handler_that_closes_it():
+    sync = pytest.importorskip("zarr.core.sync")
+
+    async def running():
+        return asyncio.get_running_loop()
+
+    assert sync.sync(running()) is sync.sync(running())
+    assert callable(sync.cleanup_resources)
+
+
+def test_fsspec_has_coroutines_and_knows_its_process():
+    pytest.importorskip("aiohttp")
+    system = pytest.importorskip("fsspec").filesystem("http")
+    assert system._pid == os.getpid()
+    assert all(map(inspect.iscoroutinefunction, (system._cat_file, system._info)))
 
 
 def test_xarray_shows_what_it_wraps_and_which_file_it_reads(tmp_path):

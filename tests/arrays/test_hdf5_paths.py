@@ -208,7 +208,7 @@ def test_a_broken_link_names_the_file(tmp_path):
 
 def test_a_source_for_other_datasets_has_the_stored_values(acc, tmp_path):
     kit.need_hdf5()
-    from vppacc.arrays._hdf5_opening import source_in_file
+    from vppacc.arrays._hdf5.opening import source_in_file
 
     path = str(write_netcdf(tmp_path / "a.nc", ITEMS, {"scale_factor": 0.5}))
     kit.assert_same(kit.read(acc, arrays.Array(source_in_file(path, "/v", PLAIN))[:]), ITEMS)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from tests.arrays import kit
 from vppacc import arrays
 from vppacc._threads import sharing
-from vppacc.arrays import _host_route
+from vppacc.arrays._chunked import host_route
 
 pytestmark = pytest.mark.filterwarnings("ignore:Numcodecs codecs are not in the Zarr version 3")
 
@@ -196,14 +196,14 @@ def test_a_chunks_file_that_cannot_be_read_is_named(acc, tmp_path):
 
 def test_idle_cores_share_a_block_that_is_alone(acc, tmp_path, monkeypatch):
     monkeypatch.setattr(sharing, "_CORES", 3)
-    monkeypatch.setattr(_host_route, "_WAVE", 1)
-    all_three, call = threading.Barrier(3, timeout=60), _host_route.ASSEMBLE.call
+    monkeypatch.setattr(host_route, "_WAVE", 1)
+    all_three, call = threading.Barrier(3, timeout=60), host_route.ASSEMBLE.call
 
     def together(*arguments):
         all_three.wait()
         return call(*arguments)
 
-    monkeypatch.setattr(_host_route.ASSEMBLE, "call", together)
+    monkeypatch.setattr(host_route.ASSEMBLE, "call", together)
     array = arrays.open(zarr_with(tmp_path, *CHECKED["zstd"]))
     kit.assert_same(kit.read(acc, array[:]), ITEMS)
     for row in range(3):  # so that the error is a helper's at least once

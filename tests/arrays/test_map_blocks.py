@@ -12,7 +12,7 @@ from tests.arrays import kit
 from tests.arrays.kit import Apply
 from tests.arrays.test_tile_cache import Counted
 from vppacc import arrays
-from vppacc.arrays import _default_tiles
+from vppacc.arrays._tiles import defaults
 
 ITEMS = kit.values((23, 17), "i4", noise=0)
 
@@ -180,9 +180,9 @@ def test_rows_may_go_to_a_pipe(apply, tmp_path):
 @pytest.fixture
 def rows_too_large(monkeypatch):
     """An array whose default blocks are tiles."""
-    monkeypatch.setattr(_default_tiles, "_MOST_BYTES", 500)
-    monkeypatch.setattr(_default_tiles, "_USUAL_BYTES", 200)
-    monkeypatch.setattr(_default_tiles, "_LARGEST_ROW_OF_CHUNKS", 300)
+    monkeypatch.setattr(defaults, "_MOST_BYTES", 500)
+    monkeypatch.setattr(defaults, "_USUAL_BYTES", 200)
+    monkeypatch.setattr(defaults, "_LARGEST_ROW_OF_CHUNKS", 300)
     return Counted(ITEMS, (10, 5))
 
 

@@ -12,7 +12,8 @@ from hypothesis.extra import numpy as hnp
 
 from tests.arrays import kit
 from vppacc import arrays
-from vppacc.arrays import _device_route, _host_route, _ranges
+from vppacc.arrays import _ranges
+from vppacc.arrays._chunked import device_route, host_route
 
 RECORDS = ["u1,<f4", np.dtype("i2,f8", align=True), [("pair", ">i2", 2), ("flag", "?")]]
 NUMBERS = ["?", "u1", "<i2", ">u2", "<u4", ">i4", "<i8", ">u8", "<f2", ">f4", "<f8", ">c8", "<c16"]
@@ -77,8 +78,8 @@ def check(acc, data, source, expected):
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
     """So that small arrays take several waves, and are read in several slabs."""
-    monkeypatch.setattr(_host_route, "_WAVE", 5000)
-    monkeypatch.setattr(_device_route, "_LARGEST_WAVE", 20_000)
+    monkeypatch.setattr(host_route, "_WAVE", 5000)
+    monkeypatch.setattr(device_route, "_LARGEST_WAVE", 20_000)
     monkeypatch.setattr(_ranges, "_WORTH_SKIPPING", 100)
     monkeypatch.setattr(_ranges, "_LARGEST_SLAB", 2000)
 

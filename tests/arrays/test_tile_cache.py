@@ -21,7 +21,8 @@ from tests.arrays.kit import Apply
 from tests.arrays.test_blocks import Vast
 from tests.runtime.kit import PATIENCE_S
 from vppacc import arrays
-from vppacc.arrays import _cells, _tile_cache
+from vppacc.arrays._tiles import cache as tile_cache
+from vppacc.arrays._tiles import cells as cells_module
 
 ITEMS = np.arange(24**3, dtype="i4").reshape(24, 24, 24)
 CHUNKS = 4, 4, 4
@@ -83,8 +84,10 @@ def planned_reads(array, blocks, limit=None):
 @pytest.fixture
 def cells(monkeypatch):
     """Those that are alive, without the garbage collector's help."""
-    alive, make = weakref.WeakSet(), _cells.Cell.__init__
-    monkeypatch.setattr(_cells.Cell, "__init__", lambda cell, *a: alive.add(cell) or make(cell, *a))
+    alive, make = weakref.WeakSet(), cells_module.Cell.__init__
+    monkeypatch.setattr(
+        cells_module.Cell, "__init__", lambda cell, *a: alive.add(cell) or make(cell, *a)
+    )
     gc.disable()
     yield alive
     gc.enable()
@@ -102,7 +105,7 @@ def tilings(most):
 def test_blocks_cover_the_array_and_are_right_in_any_order(acc, tiling, room, seed):
     shape, chunks, tile, halo = tiling
     items, chance = np.arange(math.prod(shape), dtype="i2").reshape(shape), random.Random(seed)
-    with mock.patch.object(_tile_cache, "LARGEST_BYTES", room):
+    with mock.patch.object(tile_cache, "LARGEST_BYTES", room):
         blocks = [*arrays.open(Counted(items, chunks)).iter_blocks(tile, halo=halo)]
         covered = np.zeros(shape, int)
         for block in blocks:

@@ -12,11 +12,11 @@ from vppacc._files import routes
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._block import Block, blocks_of
 from vppacc.arrays._changes import Watch
+from vppacc.arrays._composed.views import ViewSource
 from vppacc.arrays._opening import require_sense, source_for
 from vppacc.arrays._selection import Shape, select
 from vppacc.arrays._source import Route, Source
-from vppacc.arrays._tiling import Halo, TileShape, Tiling
-from vppacc.arrays._views import ViewSource
+from vppacc.arrays._tiles.tiling import Halo, TileShape, Tiling
 
 
 class Array:

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
-from vppacc.arrays._bands import Cut
-from vppacc.arrays._cells import CellReading, Cells, selection_of
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for
 from vppacc.arrays._source import LoadedReading, Reading, Source
-from vppacc.arrays._tile_cache import TileCache
-from vppacc.arrays._tiling import Tiling
+from vppacc.arrays._tiles.bands import Cut
+from vppacc.arrays._tiles.cache import TileCache
+from vppacc.arrays._tiles.cells import CellReading, Cells, selection_of
+from vppacc.arrays._tiles.tiling import Tiling
 
 # Finding a block's chunks takes time and memory for each of them, before the runtime can know that
 # the block does not fit. So what cannot possibly work is refused first.

@@ -12,10 +12,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from vppacc._files.inspecting import PATH_TYPES
 from vppacc.arrays._array import Array, open
-from vppacc.arrays._mosaic import MosaicSource, Part
+from vppacc.arrays._composed.mosaic import MosaicSource, Part
+from vppacc.arrays._composed.views import ViewSource
 from vppacc.arrays._selection import select
 from vppacc.arrays._source import Source
-from vppacc.arrays._views import ViewSource
 
 
 def concatenate(arrays: Iterable[Any], axis: SupportsIndex = 0) -> Array:

@@ -17,11 +17,11 @@ from vppacc.arrays._array import Array, open
 from vppacc.arrays._assembly import Assembly
 from vppacc.arrays._block import blocks_of
 from vppacc.arrays._changes import Watch
-from vppacc.arrays._default_tiles import default_rows
 from vppacc.arrays._overlap import refuse_path_of_source, safe_from
 from vppacc.arrays._places import NETCDF
 from vppacc.arrays._targets import ArrayTarget, FileTarget, Target
-from vppacc.arrays._tiling import Halo, TileShape, Tiling
+from vppacc.arrays._tiles.defaults import default_rows
+from vppacc.arrays._tiles.tiling import Halo, TileShape, Tiling
 from vppacc.arrays._turns import one_at_a_time
 
 Progress: TypeAlias = Callable[[int], object]

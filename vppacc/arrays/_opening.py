@@ -20,7 +20,7 @@ from vppacc.arrays._npy import NpySource
 from vppacc.arrays._packing import MASKING, SCALING, decoded, fill_values
 from vppacc.arrays._places import has_zarr_metadata, is_xarrays
 from vppacc.arrays._source import Source
-from vppacc.arrays._urls import open_url
+from vppacc.arrays._zarr.urls import open_url
 
 _LOCAL_URL = re.compile(r"file://(localhost(?=/))?", re.IGNORECASE)
 _REMOTE_URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
@@ -57,7 +57,7 @@ def source_for(
     if _is_remote(source):
         where = "The remote store"  # its URL may hold a password or a signature
         _require("zarr", "remote", where)
-        from vppacc.arrays._zarr_opening import source_in_store
+        from vppacc.arrays._zarr.opening import source_in_store
 
         stored = source_in_store(
             lambda within: open_url(text, within, storage_options), where, name, routing
@@ -83,7 +83,7 @@ def _source_at_path(path: str, name: str, routing: Routing) -> Source:
     status = os.stat(path)
     if has_zarr_metadata(path) or has_zarr_metadata(f"{path}/{name}"):
         _require("zarr", "zarr", path)
-        from vppacc.arrays._zarr_opening import opener_of_folder, source_in_store
+        from vppacc.arrays._zarr.opening import opener_of_folder, source_in_store
 
         return source_in_store(opener_of_folder(path), path, name, routing)
     signature = _signature_of(path, status.st_size) if stat.S_ISREG(status.st_mode) else b""
@@ -93,7 +93,7 @@ def _source_at_path(path: str, name: str, routing: Routing) -> Source:
         return NpySource(path, routing)
     if signature == _HDF5:
         _require("h5py", "hdf5", path)
-        from vppacc.arrays._hdf5_opening import variable_in_file
+        from vppacc.arrays._hdf5.opening import variable_in_file
 
         return variable_in_file(path, name, routing)
     if signature.startswith(_NETCDF_3):
@@ -129,7 +129,7 @@ def _require(library: str, extra: str, where: str) -> None:
 def _source_of_object(source: Any, decode: bool, routing: Routing) -> Source:
     # These libraries are optional. If the source is theirs, the caller has imported them.
     if (h5py := sys.modules.get("h5py")) and type(source) is h5py.Dataset:
-        from vppacc.arrays._hdf5_opening import source_of_dataset
+        from vppacc.arrays._hdf5.opening import source_of_dataset
 
         return source_of_dataset(source, routing)
     if (netcdf := sys.modules.get("netCDF4")) and type(source) is netcdf.Variable:
@@ -139,7 +139,7 @@ def _source_of_object(source: Any, decode: bool, routing: Routing) -> Source:
         and type(source) is zarr.Array
         and hasattr(source, "metadata")
     ):
-        from vppacc.arrays._zarr_opening import source_of_array
+        from vppacc.arrays._zarr.opening import source_of_array
 
         return source_of_array(source, routing)
     if not _is_array(source):

@@ -18,7 +18,7 @@ from vppacc.arrays._changes import Watch
 from vppacc.arrays._handle import Handle
 from vppacc.arrays._npy import NpySource
 from vppacc.arrays._places import place_of_path
-from vppacc.arrays._tiling import Tiling
+from vppacc.arrays._tiles.tiling import Tiling
 
 
 def refuse_path_of_source(path: str, array: Array, has_halo: bool) -> None:

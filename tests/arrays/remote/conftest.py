@@ -19,7 +19,7 @@ def _only_loopback(monkeypatch):
     for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE":
         monkeypatch.setenv(name, os.devnull)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr("vppacc.arrays._remote.by_fsspec._PAUSES_S", (0, 0))
+    monkeypatch.setattr("vppacc.arrays._zarr.remote.by_fsspec._PAUSES_S", (0, 0))
 
 
 @pytest.fixture(scope="session")

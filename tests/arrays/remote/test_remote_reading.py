@@ -164,7 +164,7 @@ def test_a_server_that_ignores_ranges_sends_each_shard_once(cpu, tmp_path, way, 
 
 
 def test_kept_shards_make_room_for_others(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr("vppacc.arrays._remote.client._DOWNLOADED_BYTES", 1)
+    monkeypatch.setattr("vppacc.arrays._zarr.remote.client._DOWNLOADED_BYTES", 1)
     with Server(tmp_path, is_plain=True) as server:
         write(server, "shards")
         array = open_remote(server)

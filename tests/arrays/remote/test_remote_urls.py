@@ -138,7 +138,7 @@ def test_bad_urls_and_options(server):
 
 def test_the_extra_is_named_if_obstore_is_missing(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    monkeypatch.delitem(sys.modules, "vppacc.arrays._remote.by_obstore", raising=False)
+    monkeypatch.delitem(sys.modules, "vppacc.arrays._zarr.remote.by_obstore", raising=False)
     error_of(ImportError, r"obstore.*vppacc\[remote\]", server.url)
 
 

@@ -1,0 +1,1 @@
+"""Decoding arrays in chunks, whatever their format, on the host or on the device."""

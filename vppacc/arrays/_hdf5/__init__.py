@@ -1,0 +1,1 @@
+"""HDF5 and netCDF-4: where the bytes of a dataset are, and what its metadata says."""
