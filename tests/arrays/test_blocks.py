@@ -105,7 +105,7 @@ def test_default_tiles_are_whole_shards_if_those_fit(tmp_path):
 LENGTHS = st.integers(0, 14).map(lambda bits: 1 << bits) | st.integers(1, 5000)
 
 
-@settings(max_examples=200)
+@settings(max_examples=500)
 @given(st.lists(st.tuples(LENGTHS, LENGTHS, st.integers(0, 8)), min_size=1, max_size=4), st.data())
 def test_no_default_block_passes_256_mib_unless_a_chunk_does(axes, data):
     shape, chunks, halo = zip(*axes, strict=True)

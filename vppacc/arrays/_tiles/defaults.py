@@ -13,7 +13,6 @@ _USUAL_BYTES = 31 << 20
 _LARGEST_ROW_OF_CHUNKS = 64 << 20  # the blocks of a larger one are thinner than its chunks
 _MOST_BYTES = 256 << 20
 _THIN_HALO = 1 / 4  # of a tile's length
-_WORST_WIDENING = 8  # as of a cube that is twice as long with its halo
 
 
 def default_rows(shape: Shape, itemsize: int, chunks: Shape | None) -> int:
@@ -47,6 +46,9 @@ class _Sizes:
 
     def __init__(self, shape: Shape, itemsize: int, halo: Shape) -> None:
         self._shape, self._itemsize, self._halo = shape, itemsize, halo
+        # A tile that is shorter than its halo would be nearly all wasted work.
+        self._shortest = tuple(max(1, width) for width in halo)
+        self._bound = max(_MOST_BYTES, self.with_halo(self._shortest))
 
     def of(self, tile: Shape) -> int:
         return math.prod(map(min, tile, self._shape)) * self._itemsize
@@ -56,12 +58,10 @@ class _Sizes:
 
     def within_bound(self, chunk: Shape) -> Shape:
         """A part of a chunk, if only its halo makes that too large."""
-        while self.of(chunk) <= _MOST_BYTES < self.with_halo(chunk):
-            axis = chunk.index(max(chunk))
-            half = replaced(chunk, axis, -(-chunk[axis] // 2))
-            if self.with_halo(half) > _WORST_WIDENING * self.of(half):
-                break
-            chunk = half
+        while self.of(chunk) <= _MOST_BYTES and self.with_halo(chunk) > self._bound:
+            excess = [n / least for n, least in zip(chunk, self._shortest, strict=True)]
+            axis = excess.index(max(excess))
+            chunk = replaced(chunk, axis, -(-chunk[axis] // 2))
         return chunk
 
     def outweighing_halo(self, unit: Shape) -> Shape:
@@ -76,8 +76,8 @@ class _Sizes:
             step = unit[axis] * (1 + tile[axis] // unit[axis] // 8)
             larger = replaced(tile, axis, min(tile[axis] + step, self._shape[axis]))
             widening = self.with_halo(tile) / self.of(tile)
-            allowed = _USUAL_BYTES if widening <= 2 else _MOST_BYTES
-            if self.with_halo(larger) > allowed and widening <= _WORST_WIDENING:
+            allowed = _USUAL_BYTES if widening <= 2 else self._bound
+            if self.with_halo(larger) > allowed:
                 return tile
             tile = larger
 
