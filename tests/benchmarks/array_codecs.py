@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -130,3 +131,30 @@ def hdf5_codecs(bench):
         with h5py.File(path) as file:
             peers = loops_over("h5py", file["data"], CHUNKS[0])
             yield race(bench, f"{name} against h5py", items, file["data"], peers, at_least)
+
+
+@benchmark
+def inflaters(bench):
+    """Why libdeflate is the library: each on one core, with the volume's first chunks."""
+    deflate, isal, zlib_ng = map(require, ["deflate", "isal.isal_zlib", "zlib_ng.zlib_ng"])
+    items = volume(bench)[:16].reshape(16, -1).view(np.uint8)
+    for name, chunks in ("plain", items), ("shuffled", items.reshape(16, -1, 2).swapaxes(1, 2)):
+        streams, size = [zlib.compress(chunk.tobytes()) for chunk in chunks], chunks[0].size
+        functions = {
+            "libdeflate": lambda stream, size=size: deflate.zlib_decompress(stream, size),
+            "ISA-L": partial(isal.decompress, bufsize=size),
+            "zlib-ng": partial(zlib_ng.decompress, bufsize=size),
+            "zlib": partial(zlib.decompress, bufsize=size),
+        }
+        assert all(each(streams[0]) == chunks[0].tobytes() for each in functions.values())
+        seconds = bench.race(
+            **{key: partial(each_of, functions[key], streams) for key in functions}
+        )
+        plain = seconds.pop("zlib")
+        for library, taken in seconds.items():
+            yield Figure(f"{library} against zlib, {name}", plain / taken)
+
+
+def each_of(function, streams):
+    for stream in streams:
+        function(stream)
