@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from vppacc._backends.interface import Backend, Dim3, Launcher, current_stream
-from vppacc._errors import UsageError
+from vppacc._errors import CompileError, UsageError
 
 Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
@@ -187,7 +187,7 @@ class HostCode:
 
 def _path_of_extension(name: str) -> str:
     if not (spec := importlib.util.find_spec(name)) or not spec.origin:
-        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        raise CompileError(f"There is no module {name} to link with. Install its package's wheel.")
     return spec.origin
 
 

@@ -31,7 +31,7 @@ def unpacked(kind, block):
         assert nbytes < 1 << 20, "a size from the damaged chunk was trusted"
         return SimpleNamespace(array=np.empty(nbytes, np.uint8))
 
-    block.prepare([SimpleNamespace(kind=kind)], None)
+    block.note_destination([SimpleNamespace(kind=kind)], None)
     block.load(memory := np.empty(block.nbytes, np.uint8))
     acc = SimpleNamespace(xp=np, device=SimpleNamespace(kind=kind, allocate=allocate))
     return block.unpack(memory, acc)

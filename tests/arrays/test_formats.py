@@ -13,7 +13,6 @@ import vppacc as vpp
 from tests.arrays import kit
 from tests.support import run_python
 from vppacc import arrays
-from vppacc.arrays._chunked import source as chunks
 
 pytestmark = pytest.mark.usefixtures("no_old_garbage")
 
@@ -242,7 +241,7 @@ def test_zarr_2_dates_without_a_fill_value(acc, tmp_path):
 
 
 def test_a_thin_slice_through_many_chunks_uploads_only_itself(acc, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_ALWAYS_HELD", 0)
+    monkeypatch.setattr("vppacc.arrays._source._ALWAYS_HELD", 0)
     items = kit.values((20, 100), "u4", noise=1)
     column = arrays.open(kit.write_hdf5(tmp_path / "a.h5", items, (1, 100)))[:, 3]
     assert column.nbytes == items[:, 3].nbytes

@@ -214,3 +214,34 @@ def test_a_source_for_other_datasets_has_the_stored_values(acc, tmp_path):
     kit.assert_same(kit.read(acc, arrays.Array(source_in_file(path, "/v", PLAIN))[:]), ITEMS)
     with pytest.raises(ValueError, match="no array named '/'"):
         source_in_file(path, "/", PLAIN)
+
+
+def test_a_file_that_is_written_without_a_lock_is_refused(tmp_path):
+    with open(path := write(tmp_path / "a.h5"), "r+b"), pytest.raises(OSError, match="for writing"):
+        arrays.open(path)
+
+
+@pytest.mark.parametrize(("labels", "dims"), [(5, None), ("yx", None), (["y", "x"], ("y", "x"))])
+def test_labels_of_any_kind_do_not_keep_the_items_away(tmp_path, labels, dims):
+    with need("h5py").File(path := write(tmp_path / "a.h5"), "r+") as file:
+        file["data"].attrs["DIMENSION_LABELS"] = labels
+    assert arrays.open(path).dims == dims
+
+
+def test_a_thread_may_read_after_the_main_one_has_ended(tmp_path):
+    write(path := tmp_path / "a.h5", "gzip", np.ones((80_000, 40), "i4"))
+    program = f"""
+import threading
+from tests.arrays import kit
+from vppacc import arrays
+
+def work():
+    threading.main_thread().join()
+    print(kit.read(acc, array[...]).sum())
+    acc.close()
+
+acc, array = kit.Bytes("cpu"), arrays.open({str(path)!r})
+kit.read(acc, array[:1])
+threading.Thread(target=work).start()
+"""
+    assert run_python(program).stdout.split() == ["3200000"]

@@ -113,3 +113,24 @@ def test_work_in_place_through_a_view_reads_the_old_items(device):
 def test_arrays_that_do_not_fit_together_are_refused(join, parts, axis, error, message):
     with pytest.raises(error, match=message):
         getattr(arrays, join)(parts, axis)
+
+
+def test_mixed_dtypes_in_a_loop_do_not_nest(acc):
+    joined = arrays.open(np.zeros(1))
+    for number in range(1, 600):
+        joined = arrays.concatenate([joined, np.array([number], "i2")])
+    kit.assert_same(kit.read(acc, joined[::50]), np.arange(0.0, 600, 50))
+
+
+def test_the_chunks_are_those_of_a_part(tmp_path):
+    items = kit.values((8, 8), "u2")
+    parts = [kit.write_hdf5(tmp_path / str(c), items, c) for c in [(8, 1), (2, 8)]]
+    assert arrays.concatenate(parts).chunks == (2, 8)
+
+
+def test_a_thin_slice_of_many_arrays_does_not_hold_all_their_chunks(acc, tmp_path, monkeypatch):
+    monkeypatch.setattr("vppacc.arrays._source._ALWAYS_HELD", 0)
+    items = kit.values((1, 64, 64), "u2")
+    block = arrays.concatenate([kit.write_hdf5(tmp_path / "a", items, items.shape)] * 9)[:, 5, 5]
+    assert block.nbytes == 18
+    kit.assert_same(kit.read(acc, block), items[:, 5, 5].repeat(9))

@@ -1,5 +1,7 @@
 """A block counts against `memory_limit` with about what it really holds."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,18 @@ def test_a_job_is_charged_what_it_holds(device, write, layout, allocated, tmp_pa
     assert np.array_equal(out, items > 0)
     held = max(allocated)
     assert held / 1.25 <= charged <= 1.5 * held  # sizes are rounded up by at most a quarter
+
+
+@pytest.mark.parametrize("index", [np.s_[:4, :4], np.s_[[0, 5, 6], 1::999_983], np.s_[3, 3]])
+def test_a_vast_chunk_that_was_never_written_is_not_made(acc, tmp_path, index):
+    shape, zarr = (500, 2_000_000), pytest.importorskip("zarr")
+    array = arrays.open(
+        zarr.create_array(tmp_path, shape=shape, chunks=shape, dtype=">u2", fill_value=7)
+    )
+    tracemalloc.start()
+    try:
+        found, (_, peak) = kit.read(acc, array[index]), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    kit.assert_same(found, np.broadcast_to(np.uint16(7), shape)[index])
+    assert peak < 64 << 20

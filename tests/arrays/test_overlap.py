@@ -185,3 +185,14 @@ def test_neighbours_in_one_file_need_no_copy(tmp_path, monkeypatch):
     ]:
         run(*pair, stencil, halo=1)
         assert (pair[1][...] == stencil(ITEMS)).all()
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_decoded_values_do_not_replace_their_packed_numbers(tmp_path, is_view):
+    out = kit.write_zarr(path := tmp_path / "a", ITEMS, (8, 8), attributes={"scale_factor": 2.0})
+    source = arrays.concatenate([arrays.open(path)[:]]) if is_view else path
+    with Apply("cpu") as acc:
+        with pytest.raises(ValueError, match="decode=False"):
+            arrays.map_blocks(acc, source, out, function=lambda block: block)
+        arrays.map_blocks(acc, arrays.open(path, decode=False), out, function=lambda b: b + 1)
+    kit.assert_same(out[...], ITEMS + 1)

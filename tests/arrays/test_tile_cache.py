@@ -68,13 +68,13 @@ def planned_reads(array, blocks, limit=None):
     """How often a chunk would be read, and the cache's size. Nothing is read."""
     touched, sizes = [], [0]
 
-    def plan(selection, on_host):
+    def plan(selection, unpacker):
         touched.append(selection.count_chunks(array.chunks))
-        return original(selection, on_host)
+        return original(selection, unpacker)
 
     original, array._source.plan = array._source.plan, plan
     for block in blocks:
-        (block := block.for_one_call()).prepare([], limit)
+        (block := block.for_one_call()).note_destination([], limit)
         assert block.nbytes == math.prod(block.shape) * block.dtype.itemsize
         sizes.append(getattr(block.shared_cache, "nbytes", 0))
     count = math.prod(-(-n // c) for n, c in zip(array.shape, array.chunks, strict=True))
@@ -157,7 +157,7 @@ def test_only_tiles_with_a_halo_and_a_large_layer_come_in_bands(shape, tile, hal
 
 
 @pytest.mark.parametrize("depth", [1, None])
-@pytest.mark.parametrize(("tile", "halo"), [((8, 4, 12), 1), (1, 0), ((5, 7, 11), 2)])
+@pytest.mark.parametrize(("tile", "halo"), [((8, 4, 12), 1), (1, 1), ((5, 7, 11), 2)])
 def test_each_chunk_is_read_once_and_then_let_go(device, depth, tile, halo, cells):
     with kit.Bytes(device, depth=depth) as acc:
         blocks = [*arrays.open(source := Counted()).iter_blocks(tile, halo=halo)]
@@ -311,3 +311,20 @@ def test_a_view_that_begins_within_a_chunk_reads_each_once(acc, crop, halo):
     view = arrays.open(arrays.open(arrays.open(source)[1:])[crop])
     assert_right(acc, view.iter_blocks(view.chunks, halo=halo), ITEMS[1:][crop])
     assert source.reads.max() == 1
+
+
+@pytest.mark.parametrize("kind", ["Zarr", "HDF5", "unknown"])
+def test_a_loop_gets_the_rows_that_it_has_written_ahead(acc, tmp_path, kind):
+    items = ITEMS[:8].copy()
+    if kind == "Zarr":
+        source = items = kit.write_zarr(tmp_path / "a", items, CHUNKS)
+    elif kind == "HDF5":
+        kit.write_hdf5(tmp_path / "a", items, CHUNKS, "gzip").file.close()
+        source = items = kit.need_hdf5()[0].File(tmp_path / "a", "r+")["data"]
+    else:
+        source = Counted(items)
+    for row, block in enumerate(arrays.open(source).iter_blocks(1)):
+        found = kit.read(acc, block)[0]
+        if row < 7:
+            items[row + 1] += found
+    kit.assert_same(items[...], ITEMS[:8].cumsum(0, ITEMS.dtype))

@@ -144,3 +144,24 @@ def test_a_virtual_dataset_of_itself_is_refused(tmp_path):
     path = write_master(tmp_path / "a.h5", (3,), (..., h5py.VirtualSource(".", "frames", (3,))))
     with pytest.raises(ValueError, match="circle"):
         arrays.open(path)
+
+
+@pytest.mark.parametrize("options", [{"mode": "r+"}, {"swmr": True}], ids=str)
+def test_a_master_that_may_be_written_hides_no_missing_source(acc, tmp_path, options):
+    source = write_source(tmp_path / "a.h5")
+    path = write_master(tmp_path / "master.h5", ITEMS.shape, (..., source))
+    with h5py.File(path, **options) as file:
+        for _ in range(2):  # HDF5 has the source open the second time
+            kit.assert_same(kit.read(acc, arrays.open(file["frames"])[...]), ITEMS)
+    h5py.File(tmp_path / "a.h5", "w").close()
+    with h5py.File(path, **options) as file, pytest.raises(ValueError, match=r"a\.h5.*'data'"):
+        arrays.open(file["frames"])
+
+
+def test_many_small_parts_of_one_chunk_are_left_to_hdf5(acc, tmp_path):
+    items = kit.values((40, 2), "u2")
+    source = h5py.VirtualSource(kit.write_hdf5(tmp_path / "a.h5", items, items.shape))
+    rows = [(39 - row, source[row]) for row in range(40)]
+    array = arrays.open(write_master(tmp_path / "master.h5", items.shape, *rows))
+    assert "many small parts" in array.why_not_on_device
+    kit.assert_same(kit.read(acc, array[...]), items[::-1])

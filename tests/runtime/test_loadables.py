@@ -112,7 +112,7 @@ def test_what_it_unpacks_counts_only_for_as_many_as_run_at_once(device):
 
 def test_it_learns_where_it_goes_before_its_size_is_read(device):
     class Fitting(Ramp):
-        def prepare(self, devices, memory_limit):
+        def note_destination(self, devices, memory_limit):
             seen.append(list(devices))
             self.count = (memory_limit or 40) // 8
 

@@ -101,6 +101,15 @@ def inode_of(file: UserFile) -> tuple[int, int] | None:
     return (status.st_dev, status.st_ino) if (status := probe(file)) else None
 
 
+def inodes_open_for_writing() -> Iterator[tuple[int, int]]:
+    """The device and the inode of each file that this process could write."""
+    for fd in map(int, os.listdir(OWN_DESCRIPTORS)):
+        with contextlib.suppress(OSError):
+            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                status = os.fstat(fd)
+                yield status.st_dev, status.st_ino
+
+
 def size_of(file: UserFile) -> int:
     return status.st_size if (status := probe(file)) else 0
 

@@ -105,7 +105,7 @@ class _Packed(Slot):
     def __init__(self, loadable: Loadable, engine: Engine) -> None:
         name = type(loadable).__name__
         self._loadable = loadable = loadable.for_one_call()
-        loadable.prepare([lane.device for lane in engine.lanes], engine.budget.limit)
+        loadable.note_destination([lane.device for lane in engine.lanes], engine.budget.limit)
         self._nbytes = whole_number(loadable.nbytes, f"{name}.nbytes")
         self._unpacked_nbytes = whole_number(loadable.unpacked_nbytes, f"{name}.unpacked_nbytes")
 

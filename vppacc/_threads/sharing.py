@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from vppacc._threads.context import here
@@ -23,7 +23,9 @@ def share_out(work: Callable[[Item], object], items: Iterator[Item], most_thread
 
     It returns, or raises an error of `work` or of `items`, only when all those calls have ended.
     """
-    lock, has_ended = threading.Lock(), False
+    lock, is_unwanted = threading.Lock(), here.is_unwanted
+    errors: list[BaseException] = []
+    has_ended = False
 
     def take_turns() -> None:
         nonlocal has_ended
@@ -36,16 +38,27 @@ def share_out(work: Callable[[Item], object], items: Iterator[Item], most_thread
         finally:
             has_ended = True
 
-    helpers = max(0, min(most_threads, _CORES - sum(_busy.copy().values())) - 1)
-    try:
-        _busy[lock] = 1 + helpers
-        if not helpers:
-            return take_turns()
-        inherited = here, "is_unwanted", here.is_unwanted
-        with ThreadPoolExecutor(helpers, "vppacc-helper", setattr, inherited) as pool:
-            futures = [pool.submit(take_turns) for _ in range(helpers)]
+    def help_out() -> None:
+        here.is_unwanted = is_unwanted
+        try:
             take_turns()
-        for future in futures:
-            future.result()
+        except BaseException as error:
+            errors.append(error)
+
+    helpers: list[threading.Thread] = []
+    try:
+        _busy[lock] = count = max(1, min(most_threads, _CORES - sum(_busy.copy().values())))
+        # An executor would refuse work once the main thread has ended, and so may Python a thread.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(count - 1):
+                (helper := threading.Thread(target=help_out, name="vppacc-helper")).start()
+                helpers.append(helper)
+        take_turns()
     finally:
+        has_ended = True
+        for helper in helpers:
+            helper.join()
         _busy.pop(lock, None)
+    if errors:
+        del errors[1:]
+        raise errors.pop()

@@ -84,7 +84,7 @@ class Loadable(ABC):
         """
         return self
 
-    def prepare(self, devices: Sequence[Device], memory_limit: int | None) -> object:
+    def note_destination(self, devices: Sequence[Device], memory_limit: int | None) -> object:
         """Learn where it is going. It follows `for_one_call`, and comes before any size is read.
 
         Args:

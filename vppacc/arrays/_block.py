@@ -14,7 +14,7 @@ import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for
-from vppacc.arrays._source import LoadedReading, Reading, Source
+from vppacc.arrays._source import LoadedReading, Reading, Source, Unpacker
 from vppacc.arrays._tiles.bands import Cut
 from vppacc.arrays._tiles.cache import TileCache
 from vppacc.arrays._tiles.cells import CellReading, Cells, selection_of
@@ -55,7 +55,8 @@ class Block(vpp.Loadable):
         self._covered = covered
         self._watch = watch
         self._cache = cache
-        self._is_prepared = self._on_host = False
+        self._is_prepared = False
+        self._unpacker: Unpacker = "device"
         self._memory_limit: int | None = None
         self._planned: Reading | None = None
 
@@ -108,9 +109,9 @@ class Block(vpp.Loadable):
         """The runtime calls this, so that each call finds the chunks where they are then."""
         return Block(self._source, self._watch, self._selection, self._covered, self._cache)
 
-    def prepare(self, devices: Sequence[vpp.Device], memory_limit: int | None) -> None:
+    def note_destination(self, devices: Sequence[vpp.Device], memory_limit: int | None) -> None:
         """The runtime calls this: see `vpp.Loadable`."""
-        self._on_host = all(device.kind == "cpu" for device in devices)
+        self._unpacker = "cpu" if all(device.kind == "cpu" for device in devices) else "device"
         self._is_prepared, self._memory_limit = True, memory_limit
 
     def load(self, memory: NDArray[np.uint8]) -> None:
@@ -159,7 +160,7 @@ class Block(vpp.Loadable):
         cache, tile = self._cache if self._is_prepared else None, self._covered
         if cache and tile and (shared := cache.plan(tile, self._memory_limit, is_whole_job)):
             return shared
-        reading = self._source.plan(self._selection, self._on_host)
+        reading = self._source.plan(self._selection, self._unpacker)
         if not reading.needs_this_thread(is_whole_job):
             return reading
         with self._watch.reading(self._covered):
@@ -183,7 +184,8 @@ def blocks_of(
 ) -> Generator[Block, None, None]:
     """One pass over the tiles. With a `watch`, it is that of a whole job."""
     is_whole_job, watch = watch is not None, watch or Watch(source)
-    is_cached = source.chunks and tiling.rereads
+    # The caller's loop may write rows that it has yet to read, and must then get their new values.
+    is_cached = tiling.rereads and (is_whole_job or any(tiling.halo) or not watch.misses_writes)
     cache = TileCache(source, tiling, may_follow_limit=is_whole_job) if is_cached else None
     try:
         for position in (cache or tiling).positions():

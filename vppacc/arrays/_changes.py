@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from vppacc._files.inspecting import OWN_DESCRIPTORS
-from vppacc._files.versions import Version, version_of
+from vppacc._files.inspecting import inodes_open_for_writing
+from vppacc._files.versions import version_of
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._folders import Snapshot
 from vppacc.arrays._places import BYTES, ZARR, Place
@@ -52,7 +50,7 @@ class Watch:
         whereabouts = source.whereabouts
         self._stamps = {p: found for p in whereabouts.places if (found := _stamp_of(p))}
         if any(place.kind != ZARR for place in self._stamps):
-            busy = {*_open_for_writing(), *(p.holder for p in written if p.kind != ZARR)}
+            busy = {*inodes_open_for_writing(), *(p.holder for p in written if p.kind != ZARR)}
             self._stamps = {p: found for p, found in self._stamps.items() if p.holder not in busy}
         folders = [
             (array, place.path)
@@ -63,6 +61,17 @@ class Watch:
         self._snapshots = [Snapshot(array, folder, most) for array, folder in folders]
         self._places = [*self._stamps]
         self._turn = 0
+
+    @property
+    def misses_writes(self) -> bool:
+        """Whether the program could write the source through what it opened, and go unnoticed."""
+        whereabouts = self._source.whereabouts
+        arrays = whereabouts.zarr_arrays
+        return not all(
+            arrays[place].store.read_only if place in arrays else place in self._stamps
+            for place in whereabouts.places
+            if not place.is_of_a_view
+        )
 
     @contextlib.contextmanager
     def reading(self, tile: tuple[range, ...] | None) -> Iterator[None]:
@@ -114,7 +123,7 @@ class Watch:
             return b""
         rows = sorted({0, shape[0] // 2, shape[0] - 1})
         others = [*[0] * (len(shape) - 2), slice(_SAMPLED_ITEMS)][: len(shape) - 1]
-        reading = self._source.plan(select(shape, (rows, *others)), on_host=True)
+        reading = self._source.plan(select(shape, (rows, *others)), unpacker=None)
         reading.load(memory := np.zeros(reading.nbytes, np.uint8))
         return memory.tobytes()
 
@@ -127,11 +136,3 @@ def _stamp_of(place: Place) -> object:
     """It is `None` for what has gone, or has no path. Of a folder, only the identity counts."""
     version = version_of(place.path) if place.path else None
     return version.inode if version and place.kind == ZARR else version
-
-
-def _open_for_writing() -> Iterator[tuple[int, int]]:
-    """The device and the inode of each file that this process could write."""
-    for fd in map(int, os.listdir(OWN_DESCRIPTORS)):
-        with contextlib.suppress(OSError):
-            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
-                yield Version.of(os.fstat(fd)).inode

@@ -68,7 +68,7 @@ def stack(arrays: Iterable[Any], axis: SupportsIndex = 0) -> Array:
 
 def _sources_of(arrays: Iterable[Any]) -> list[Source]:
     if isinstance(arrays, (*PATH_TYPES, Array)):
-        raise TypeError(f"{arrays!r} is one array. Pass a list of them.")
+        raise TypeError("That is one array. Pass a list of them.")
     if not (sources := [open(array)._source for array in arrays]):
         raise ValueError("There are no arrays to join. Pass at least one.")
     return sources
@@ -98,26 +98,29 @@ def _joined(sources: Sequence[Source], axis: int) -> MosaicSource:
     if len(dtypes) > 1 and not all(dtype.kind in "biufc" for dtype in dtypes):
         names = ", ".join(sorted(map(str, dtypes)))
         raise TypeError(f"The arrays have the dtypes {names}. Only numbers may differ.")
+    dtype = np.result_type(*dtypes) if len(dtypes) > 1 else sources[0].dtype
     parts, length = [], 0
     for source in sources:
-        for inner, place in _parts_of(source):
+        for inner, place in _parts_of(source, dtype):
             along = range(place[axis].start + length, place[axis].stop + length)
             parts.append(Part(inner, (*place[:axis], along, *place[axis + 1 :])))
         length += source.shape[axis]
     shape = sources[0].shape
-    dtype = np.result_type(*dtypes) if len(dtypes) > 1 else sources[0].dtype
     joined = MosaicSource((*shape[:axis], length, *shape[axis + 1 :]), dtype, parts)
     joined.dims = sources[0].dims if len({source.dims for source in sources}) == 1 else None
     joined.attrs = _common_attrs(sources)
     return joined
 
 
-def _parts_of(source: Source) -> Sequence[Part]:
-    """An array that grows by one more in each round of a loop must not nest ever deeper."""
+def _parts_of(source: Source, dtype: np.dtype[Any]) -> Sequence[Part]:
+    """An array that grows by one more in each round of a loop must not nest ever deeper.
+
+    It stays whole only if its parts are converted twice, which may round otherwise than once.
+    """
     if (
         isinstance(source, MosaicSource)
         and source.fill is None
-        and all(part.source.dtype == source.dtype for part in source.parts)
+        and (source.dtype == dtype or all(p.source.dtype == source.dtype for p in source.parts))
     ):
         return source.parts
     return [Part(source, tuple(map(range, source.shape)))]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vppacc.arrays._handle import Handle, is_lazy_in_dask, masked_items
 from vppacc.arrays._places import is_xarrays, library_of, wrapped_by_xarray
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for, runs_of
-from vppacc.arrays._source import Reading, Source
+from vppacc.arrays._source import Reading, Source, Unpacker
 
 
 class LibrarySource(Source):
@@ -37,7 +37,7 @@ class LibrarySource(Source):
     def array(self) -> Any:
         return self.handle.array
 
-    def plan(self, selection: Selection, on_host: bool) -> Reading:
+    def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         return LibraryReading(self, selection)
 
     def read_with_library(self, selection: Selection, memory: NDArray[np.uint8]) -> None:

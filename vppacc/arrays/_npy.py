@@ -11,7 +11,7 @@ from vppacc._files.versions import KnownFile, Version
 from vppacc.arrays._places import Whereabouts, bytes_in_file
 from vppacc.arrays._ranges import Extent, RangeReading
 from vppacc.arrays._selection import Selection, strides_of
-from vppacc.arrays._source import Reading, Source
+from vppacc.arrays._source import Reading, Source, Unpacker
 
 
 class NpySource(Source):
@@ -28,7 +28,7 @@ class NpySource(Source):
         place = bytes_in_file(file, len(header), shape, strides, stored.itemsize)
         self.whereabouts = Whereabouts(place)
 
-    def plan(self, selection: Selection, on_host: bool) -> Reading:
+    def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         return RangeReading(self._extent, selection)
 
 

@@ -31,7 +31,7 @@ _SMALLEST_USER_BLOCK = 512
 
 def require_sense(source: Any, name: Any, storage_options: Any) -> None:
     if not isinstance(name, str | None):
-        raise TypeError(f"name is {name!r}. Pass a str, such as '0' or 'entry/data'.")
+        raise TypeError(f"name is of type {type(name).__name__}. Pass a str, such as '0' or 'a/b'.")
     if name is not None and not isinstance(source, PATH_TYPES):
         raise TypeError(
             f"name is for a path or a URL, and the source is of type {type(source).__name__}. "
@@ -74,6 +74,8 @@ def _is_remote(source: Any) -> bool:
 def _path_in(text: str) -> str:
     """Some programs escape the path in a `file://` URL, and others do not."""
     if not (scheme := _LOCAL_URL.match(text)):
+        if "://" in text and not os.path.exists(text):  # it is not shown, as it may hold a secret
+            raise ValueError("The URL must begin with its one scheme, such as https:// or s3://.")
         return text
     path = text[scheme.end() :]
     return path if os.path.exists(path) else unquote(path, errors="surrogateescape")

@@ -17,7 +17,7 @@ from vppacc.arrays._block import blocks_of
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._handle import Handle
 from vppacc.arrays._npy import NpySource
-from vppacc.arrays._places import place_of_path
+from vppacc.arrays._places import NETCDF, place_of_path
 from vppacc.arrays._tiles.tiling import Tiling
 
 
@@ -49,6 +49,11 @@ def _may_be_spoilt(array: Array, out: Handle, has_halo: bool) -> bool:
     ours, theirs = array._source.whereabouts, out.whereabouts
     if 0 in array.shape or not ours.meets(theirs):
         return False
+    if array._source.is_rescaled and NETCDF not in theirs.libraries:  # netCDF4 packs what it writes
+        raise ValueError(
+            "out holds the source's packed numbers, which the unpacked results would replace. "
+            "Write elsewhere, or open the source with decode=False."
+        )
     if ours.own.is_same(theirs.own):
         if has_halo:
             raise _overlaps()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vppacc.arrays._selection import Selection
-from vppacc.arrays._source import Reading, Source
+from vppacc.arrays._source import Reading, Source, Unpacker
 from vppacc.codecs.codec import allocate
 
 MASKING = "_FillValue", "missing_value"
@@ -31,9 +31,12 @@ class Packing(NamedTuple):
     offset: Any = None
 
     @property
+    def is_scaled(self) -> bool:
+        return self.scale is not None or self.offset is not None
+
+    @property
     def changes_bytes(self) -> bool:
-        is_scaled = self.scale is not None or self.offset is not None
-        return self.dtype != self.stored or bool(self.fills) or is_scaled
+        return self.dtype != self.stored or bool(self.fills) or self.is_scaled
 
     def decode(self, xp: Any, packed: Any, output: Any) -> None:
         """From bytes to bytes. On the host, `packed` may be the end of `output`."""
@@ -138,15 +141,17 @@ class PackedSource(Source):
     def __init__(self, packed: Source, packing: Packing) -> None:
         super().__init__(packed.shape, packing.dtype, packed.chunks)
         self.packed, self._packing = packed, packing
+        self.is_rescaled = packing.is_scaled or packing.stored != packed.dtype
         self.route, self.reason = packed.route, packed.reason
         self.whereabouts, self.dims, self.leads = packed.whereabouts, packed.dims, packed.leads
 
-    def plan(self, selection: Selection, on_host: bool) -> Reading:
-        reading = self.packed.plan(selection, on_host)
-        if not self._packing.changes_bytes:
-            return reading
-        kind = _DecodedWhenLoaded if on_host else _DecodedWhenUnpacked
-        return kind(reading, self._packing, math.prod(selection.counts))
+    def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
+        packed, packing, count = self.packed, self._packing, math.prod(selection.counts)
+        if not packing.changes_bytes:
+            return packed.plan(selection, unpacker)
+        if unpacker == "device":
+            return _DecodedWhenUnpacked(packed.plan(selection, unpacker), packing, count)
+        return _DecodedWhenLoaded(packed.plan(selection, unpacker=None), packing, count)
 
 
 class _PackedReading(Reading):

@@ -66,6 +66,11 @@ class Place(NamedTuple):
     def is_memory(self) -> bool:
         return self.holder == _MEMORY
 
+    @property
+    def is_of_a_view(self) -> bool:
+        """Whether it stands for an array that we have made of others, and so holds no items."""
+        return type(self.holder) is object
+
 
 class Whereabouts(NamedTuple):
     own: Place

@@ -14,13 +14,26 @@ from vppacc.arrays._places import Whereabouts
 from vppacc.arrays._selection import Selection, Shape
 
 Route: TypeAlias = Literal["device", "host", "direct", "library"]
+Unpacker: TypeAlias = Literal["device", "cpu"] | None
+"""What runs a reading's `unpack`. With `None` nothing does, so `load` must give the items."""
 
+_ALWAYS_HELD = 128 << 20
+_MOST_HELD_PER_BYTE = 4
 _ROUTES = {
     "device": "It is decoded on the device.",
     "host": "vppacc decodes it on the readers' threads.",
     "direct": "It is read straight into pinned memory.",
     "library": "It is read by its own library.",
 }
+
+
+def most_held_for(nbytes: int) -> int:
+    """How many stored bytes a block of this size may hold, and upload, at once.
+
+    A thin slice through many chunks would need far more than it yields. It is decoded on the host
+    instead, a few chunks at a time.
+    """
+    return max(_MOST_HELD_PER_BYTE * nbytes, _ALWAYS_HELD)
 
 
 class Reading(ABC):
@@ -76,6 +89,8 @@ class Source(ABC):
     """The names of its axes."""
     leads: Shape = ()
     """For a view, how much of the first chunk lies before each axis begins."""
+    is_rescaled = False
+    """Whether it gives other numbers than those that are stored."""
 
     def __init__(self, shape: Any, dtype: np.dtype[Any], chunks: Shape | None = None) -> None:
         if dtype.hasobject:
@@ -99,15 +114,11 @@ class Source(ABC):
         return f"{self.reason} {_ROUTES[self.route]}".strip()
 
     @abstractmethod
-    def plan(self, selection: Selection, on_host: bool) -> Reading:
-        """Called on the thread that submits a block. The selection is not empty.
-
-        Args:
-            on_host: Whether `load` must give the items themselves, and leave nothing to `unpack`.
-        """
+    def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
+        """Called on the thread that submits a block. The selection is not empty."""
 
     def read_into(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
         """Read its items on the host, now, in C order and in the machine's byte order."""
-        (reading := self.plan(selection, on_host=True)).load(memory)
+        (reading := self.plan(selection, unpacker=None)).load(memory)
         if selection.count_copies(reading.is_transposed):
             memory[...] = selection.arrange(np, memory, self.dtype.itemsize, reading.is_transposed)

@@ -2,6 +2,7 @@
 
 import base64
 import errno
+import os
 import socket
 import sys
 
@@ -157,3 +158,21 @@ def test_azures_protocol_which_has_no_range_from_the_end(cpu, server):
     options = {"endpoint": server.url, "account_name": "made-up", "skip_signature": True}
     kit.assert_same(kit.read(cpu, arrays.open("az://a", storage_options=options)[5:9]), ITEMS[5:9])
     assert all(r.range for r in server.take_chunk_requests() if r.method == "GET")
+
+
+def test_a_url_in_the_wrong_place_is_not_repeated():
+    url = with_login("http://127.0.0.1/a")
+    error_of(ValueError, "scheme", f"simplecache::{url}")
+    with pytest.raises(TypeError) as caught:
+        arrays.concatenate(url)
+    assert_discreet(str(caught.value))
+
+
+def test_many_urls_on_one_server_share_their_connections(cpu, server):
+    write(server)
+    opened = [arrays.open(f"{server.url}/a")]
+    kit.read(cpu, opened[0][:])
+    before = len(os.listdir("/proc/self/fd"))
+    opened += [arrays.open(f"{server.url}/a") for _ in range(100)]
+    assert len(os.listdir("/proc/self/fd")) < before + 100
+    kit.assert_same(kit.read(cpu, opened[-1][:]), ITEMS)

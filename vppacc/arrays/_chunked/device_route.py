@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from vppacc.arrays._chunked.coding import Coding
 from vppacc.arrays._chunked.cover import Cover
-from vppacc.arrays._chunked.holders import ENTRY, Located, end_to_end
+from vppacc.arrays._chunked.holders import ENTRY, InMemory, Located, end_to_end
+from vppacc.arrays._chunked.host_route import HostReading
 from vppacc.arrays._source import Reading
 from vppacc.codecs.codec import allocate
 from vppacc.codecs.framings.framing import VECTOR, Framing, decoded_ranges
@@ -29,18 +30,43 @@ _SMALLEST_WAVE = 2 << 20
 _LARGEST_WAVE = 256 << 20
 
 
-class DeviceReading(Reading):
+class _CompressedReading(Reading):
     """The chunks are located now, since their sizes decide how much is uploaded."""
 
-    def __init__(
-        self, coding: Coding, framing: Framing, cover: Cover, located: Sequence[Located]
-    ) -> None:
-        self._coding, self._framing, self._cover, self._located = coding, framing, cover, located
+    def __init__(self, coding: Coding, cover: Cover, located: Sequence[Located]) -> None:
+        self._coding, self._cover, self._located = coding, cover, located
         self._entries = end_to_end(np.concatenate([np.empty(0, ENTRY), *(e for _, e in located)]))
-        self._has_all = len(self._entries) == len(cover.chunks)
-        self._is_direct = self._has_all and cover.is_whole_chunks and coding.stored == coding.native
         nbytes = int(self._entries["size"].sum())
         self.nbytes = nbytes + -nbytes % VECTOR
+
+    def load(self, memory: NDArray[np.uint8]) -> None:
+        for holder, entries in self._located:
+            holder.read(entries, memory)
+            memory = memory[entries["size"].sum() :]
+        memory[...] = 0
+
+
+class CpuReading(_CompressedReading):
+    """The host's decoders run in the job, so that the blocks that wait for one stay small."""
+
+    def __init__(self, coding: Coding, cover: Cover, located: Sequence[Located]) -> None:
+        super().__init__(coding, cover, located)
+        self.unpacked_nbytes = cover.nbytes
+
+    def unpack(self, data: Any, acc: Any) -> Any:
+        output, located = allocate(acc, self._cover.nbytes), Located(InMemory(data), self._entries)
+        HostReading(self._coding, self._cover, lambda: [located]).load(output)
+        return output
+
+
+class DeviceReading(_CompressedReading):
+    def __init__(
+        self, framing: Framing, coding: Coding, cover: Cover, located: Sequence[Located]
+    ) -> None:
+        super().__init__(coding, cover, located)
+        self._framing = framing
+        self._has_all = len(self._entries) == len(cover.chunks)
+        self._is_direct = self._has_all and cover.is_whole_chunks and coding.stored == coding.native
         if self._is_direct:
             self.unpacked_nbytes = cover.nbytes + framing.scratch_bytes(cover.nbytes)
             return
@@ -52,11 +78,7 @@ class DeviceReading(Reading):
         self.unpacked_nbytes = cover.nbytes + wave + framing.scratch_bytes(wave) + tables
 
     def load(self, memory: NDArray[np.uint8]) -> None:
-        rest = memory
-        for holder, entries in self._located:
-            holder.read(entries, rest)
-            rest = rest[entries["size"].sum() :]
-        rest[...] = 0
+        super().load(memory)
         wanted = self._cover.spans[self._entries["number"]]
         self._chunks = self._framing.read_headers(memory, self._entries, wanted)
 

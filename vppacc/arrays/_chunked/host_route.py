@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from vppacc._kernel import HostCode
 from vppacc._threads.sharing import share_out
 from vppacc.arrays._chunked.coding import Coding, Locate
-from vppacc.arrays._chunked.cover import Cover
+from vppacc.arrays._chunked.cover import Cover, Integers
 from vppacc.arrays._chunked.holders import InMemory, Located, entries_of
 from vppacc.arrays._selection import select
 from vppacc.arrays._source import Reading
@@ -92,25 +92,26 @@ class _Assembler:
         output: NDArray[np.uint8],
         left: NDArray[np.int64] | None = None,
     ) -> None:
-        self._coding = coding
+        self._coding, self._cover, self._output, self._left = coding, cover, output, left
         self._is_missing = np.ones(len(cover.chunks), bool)
-        first_boxes = cover.owners.searchsorted(np.arange(len(cover.chunks) + 1))
-        self._fields = [  # those of `Job` in assemble.cpp, which only points to the arrays
-            *(table_of(coding.stages), len(coding.stages), coding.chunk_bytes, cover.itemsize),
-            *(len(cover.axes), cover.axes, cover.spans, cover.boxes, first_boxes, output),
-            *((0, 0) if left is None else (left, left.shape[1])),
-        ]
-        words = [f.ctypes.data if isinstance(f, np.ndarray) else f for f in self._fields]
-        self._job = np.array(words, np.int64)
 
     def run(self, located: Iterable[Located]) -> None:
-        wave_count = len(self._is_missing) * self._coding.chunk_bytes // _WAVE
-        share_out(self._assemble, self._waves(located), min(wave_count, len(self._is_missing)))
+        cover, size, count = self._cover, self._coding.chunk_bytes, len(self._is_missing)
+        assemble = self._assembling(size, cover.axes, cover.boxes)
+        share_out(assemble, self._waves(located), min(count * size // _WAVE, count))
         if self._is_missing.any():
-            coding = self._coding
-            chunk = coding.filled(coding.chunk_bytes // coding.stored.itemsize, coding.stored)
-            entries = entries_of(np.flatnonzero(self._is_missing), 0, len(chunk), _EVERY_STAGE)
-            self._assemble(Located(InMemory(chunk), entries))
+            self._fill(np.flatnonzero(self._is_missing))
+
+    def _fill(self, numbers: Integers) -> None:
+        """A chunk may be far larger than the output, so one row stands for all of its rows."""
+        cover, stored = self._cover, self._coding.stored
+        axes, boxes = cover.axes * (0, 1), cover.boxes.copy()
+        axes[-1:, 0], boxes[:, 0] = cover.itemsize, 0
+        size = int(boxes[:, 2:][:, -1:].max(initial=1)) * cover.itemsize
+        row = InMemory(self._coding.filled(size // stored.itemsize, stored))
+        self._assembling(size, axes, boxes)(
+            Located(row, entries_of(numbers, 0, size, _EVERY_STAGE))
+        )
 
     def _waves(self, located: Iterable[Located]) -> Iterator[Located]:
         for holder, entries in located:
@@ -120,8 +121,22 @@ class _Assembler:
             for first in range(0, len(entries), step):
                 yield Located(holder, entries[first : first + step])
 
-    def _assemble(self, wave: Located) -> None:
-        data, entries = wave.holder.in_memory(wave.entries)
-        culprit = np.zeros(1, np.int64)
-        if fault := ASSEMBLE.call("assemble", self._job, data, entries, len(entries), culprit):
-            raise error_for(fault, entries["number"][culprit[0]])
+    def _assembling(
+        self, chunk_bytes: int, axes: Integers, boxes: Integers
+    ) -> Callable[[Located], None]:
+        cover, stages, left = self._cover, self._coding.stages, self._left
+        first_boxes = cover.owners.searchsorted(np.arange(len(cover.chunks) + 1))
+        fields = [  # those of `Job` in assemble.cpp, which only points to the arrays
+            *(table_of(stages), len(stages), chunk_bytes, cover.itemsize),
+            *(len(axes), axes, cover.spans, boxes, first_boxes, self._output),
+            *((0, 0) if left is None else (left, left.shape[1])),
+        ]
+
+        def assemble(wave: Located) -> None:
+            job = np.array([f.ctypes.data if isinstance(f, np.ndarray) else f for f in fields])
+            data, entries = wave.holder.in_memory(wave.entries)
+            culprit = np.zeros(1, np.int64)
+            if fault := ASSEMBLE.call("assemble", job, data, entries, len(entries), culprit):
+                raise error_for(fault, entries["number"][culprit[0]])
+
+        return assemble

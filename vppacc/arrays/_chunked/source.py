@@ -16,20 +16,17 @@ from numpy.typing import NDArray
 import vppacc as vpp
 from vppacc.arrays._chunked.coding import Coding
 from vppacc.arrays._chunked.cover import Cover, Integers
-from vppacc.arrays._chunked.device_route import DeviceReading
+from vppacc.arrays._chunked.device_route import CpuReading, DeviceReading
 from vppacc.arrays._chunked.holders import GATHER, InMemory, LeftToLibrary, Located
 from vppacc.arrays._chunked.host_route import ASSEMBLE, HostReading, WholeChunkReading
 from vppacc.arrays._library import LibrarySource
 from vppacc.arrays._selection import Selection, Shape, strides_of
-from vppacc.arrays._source import Reading
+from vppacc.arrays._source import Reading, Unpacker, most_held_for
 from vppacc.codecs.choosing import Step, Unsupported, framing_for, stages_for
 from vppacc.codecs.framings.framing import Framing
 from vppacc.codecs.stages import Damage, Foreign, table_of
 
-# A thin slice through many chunks would upload far more than it yields, and hold it all at once.
-# Beyond both of these bounds it is decoded on the host instead, a few chunks at a time.
-_ALWAYS_HELD = 128 << 20
-_MOST_HELD_PER_BYTE = 4
+_THIN = 4  # bytes of chunks for each byte that is wanted
 # The link is dearer than the host's copy once the chunks have more than this for a wanted byte.
 _MOST_UPLOADED_PER_BYTE = 1.25
 _LARGE_CHUNK = 1 << 20
@@ -91,7 +88,7 @@ class ChunkedSource(LibrarySource):
         except vpp.CompileError as error:
             message = f"Decoding with the array's own library, which is slower: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-            raise LeftToLibrary("vppacc's decoders need a C++ compiler.") from None
+            raise LeftToLibrary("vppacc's decoders could not be built by a compiler.") from None
         self._strides = strides_of(self.chunks or (), stored.itemsize, axis_order)
         return Coding(stages, self.chunk_bytes, stored, fill)
 
@@ -99,16 +96,16 @@ class ChunkedSource(LibrarySource):
         """Raises `Unsupported`, or `LeftToLibrary`, if the chunks are for the host to decode."""
         return framing_for(self._coding.stages, self.chunk_bytes)
 
-    def plan(self, selection: Selection, on_host: bool) -> Reading:
+    def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         if self.route != "library":
             cover = Cover(selection, self.chunks or (), self._strides, self.dtype.itemsize)
             with contextlib.suppress(LeftToLibrary), self.naming_damage(cover):
-                return _ChunkReading(self, selection, cover, self._choose(cover, on_host))
-        return super().plan(selection, on_host)
+                return _ChunkReading(self, selection, cover, self._choose(cover, unpacker))
+        return super().plan(selection, unpacker)
 
-    def _choose(self, cover: Cover, on_host: bool) -> Reading:
+    def _choose(self, cover: Cover, unpacker: Unpacker) -> Reading:
         coding, touched = self._coding, len(cover.chunks) * self.chunk_bytes
-        is_thin = touched > _MOST_HELD_PER_BYTE * cover.nbytes
+        is_thin = touched > _THIN * cover.nbytes
         if (
             is_thin
             and not coding.stages
@@ -117,14 +114,16 @@ class ChunkedSource(LibrarySource):
         ):
             raise LeftToLibrary
         locate = partial(self._locate_sound, cover)
-        framing = None if on_host else self._framing
+        framing = self._framing if unpacker else None
         if framing or self.locates_when_planned:
-            allowed = max(_MOST_HELD_PER_BYTE * max(cover.nbytes, self.chunk_bytes), _ALWAYS_HELD)
+            allowed = most_held_for(max(cover.nbytes, self.chunk_bytes))
             located = list(_within(allowed, locate()))
             if framing and sum(entries["size"].sum() for _, entries in located) <= allowed:
-                return DeviceReading(coding, framing, cover, located)
+                if unpacker == "cpu":
+                    return CpuReading(coding, cover, located)
+                return DeviceReading(framing, coding, cover, located)
             locate = partial(iter, located)
-        if on_host or touched > _MOST_UPLOADED_PER_BYTE * cover.nbytes:
+        if unpacker != "device" or touched > _MOST_UPLOADED_PER_BYTE * cover.nbytes:
             return HostReading(coding, cover, locate)
         return WholeChunkReading(coding, cover, locate)
 
@@ -214,9 +213,9 @@ class _ChunkReading(Reading):
 
     def unpack(self, data: Any, acc: Any) -> Any:
         if not self._is_left:
-            with self._source.naming_damage(self._cover):
+            with contextlib.suppress(Foreign), self._source.naming_damage(self._cover):
                 return self._ours.unpack(data, acc)
-        if self._has_room:
+        elif self._has_room:
             return data[: self._cover.nbytes]
         items = np.empty(self._cover.nbytes, np.uint8)
         self._source.read_with_library(self._selection, items)

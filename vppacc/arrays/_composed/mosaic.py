@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -11,7 +12,7 @@ import numpy as np
 from vppacc.arrays._composed.pieces import Piece, plan_pieces
 from vppacc.arrays._places import whereabouts_of_parts
 from vppacc.arrays._selection import Axis, Selection, Shape
-from vppacc.arrays._source import Reading, Route, Source
+from vppacc.arrays._source import Reading, Route, Source, Unpacker
 
 
 class Part(NamedTuple):
@@ -32,8 +33,9 @@ class MosaicSource(Source):
     ) -> None:
         sources = [part.source for part in parts]
         chunks = [source.chunks for source in sources if source.chunks]
-        super().__init__(shape, dtype, tuple(map(max, zip(*chunks, strict=True))) or None)
+        super().__init__(shape, dtype, max(chunks, key=math.prod, default=None))
         self.parts, self.fill = parts, fill
+        self.is_rescaled = any(source.is_rescaled for source in sources)
         self.leads = sources[0].leads  # those of the others may differ, which costs some reads
         slowest = max(sources, key=lambda source: get_args(Route).index(source.route))
         self.route, self.reason = slowest.route, slowest.reason
@@ -41,13 +43,13 @@ class MosaicSource(Source):
         bounds = [(axis.start, axis.stop) for part in parts for axis in part.place]
         self._starts, self._stops = np.reshape(bounds, (len(parts), len(shape), 2)).T
 
-    def plan(self, selection: Selection, on_host: bool) -> Reading:
+    def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         is_near = np.ones(len(self.parts), bool)
         for axis, starts, stops in zip(selection.axes, self._starts, self._stops, strict=True):
             is_near &= (starts <= axis[-1]) & (stops > axis[0])
         near = (self.parts[number] for number in np.flatnonzero(is_near).tolist())
         pieces = [piece for part in near if (piece := _piece_of(part, selection))]
-        return plan_pieces(pieces, selection.counts, self.dtype, self.fill, on_host)
+        return plan_pieces(pieces, selection.counts, self.dtype, self.fill, unpacker)
 
 
 def _piece_of(part: Part, selection: Selection) -> Piece | None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for, strides_of
-from vppacc.arrays._source import Reading, Source
+from vppacc.arrays._source import Reading, Source, Unpacker, most_held_for
 from vppacc.codecs.codec import allocate
 
 _ALIGNMENT = 256  # what the runtime gives a whole block, and so what a reading may count on
@@ -34,15 +34,20 @@ class Piece(NamedTuple):
 
 
 def plan_pieces(
-    pieces: Sequence[Piece], counts: Shape, dtype: np.dtype[Any], fill: Any, on_host: bool
+    pieces: Sequence[Piece], counts: Shape, dtype: np.dtype[Any], fill: Any, unpacker: Unpacker
 ) -> Reading:
     """Later pieces cover earlier ones. `fill` is for the gaps, or `None` if there can be none."""
-    readings = [piece.source.plan(piece.selection, on_host) for piece in pieces]
+    if unpacker == "cpu" and len(pieces) != 1:  # they are then decoded straight into their places
+        unpacker = None
+    readings = [piece.source.plan(piece.selection, unpacker) for piece in pieces]
+    most = most_held_for(sum(piece.nbytes for piece in pieces))
+    if unpacker and len(pieces) > 1 and sum(reading.nbytes for reading in readings) > most:
+        return plan_pieces(pieces, counts, dtype, fill, unpacker=None)
     if len(pieces) == 1 and pieces[0].counts == counts:
         fill = None
         if pieces[0].source.dtype == dtype and not pieces[0].selection.count_copies(False):
             return readings[0]
-    kind = _JoinedOnHost if on_host else _JoinedOnDevice
+    kind = _JoinedOnDevice if unpacker else _JoinedOnHost
     return kind(list(zip(pieces, readings, strict=True)), counts, dtype, fill)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from vppacc.arrays._composed.pieces import Piece, plan_pieces
 from vppacc.arrays._places import whereabouts_of_parts
 from vppacc.arrays._selection import Axis, Selection, key_for, runs_of, select
-from vppacc.arrays._source import Reading, Source
+from vppacc.arrays._source import Reading, Source, Unpacker
 
 
 class ViewSource(Source):
@@ -30,8 +30,10 @@ class ViewSource(Source):
         self.leads = tuple(lead for _, lead in grid)
         self.route, self.reason, self.attrs = source.route, source.reason, source.attrs
         self.whereabouts = whereabouts_of_parts([source.whereabouts])
+        self.is_rescaled = source.is_rescaled
         if (names := source.dims) is not None:
-            self.dims = tuple(None if axis is None else names[axis] for axis in self._origins)
+            dims = tuple(None if axis is None else names[axis] for axis in self._origins)
+            self.dims = dims if any(dims) else None
 
     def _grid_along(self, origin: int | None) -> tuple[int, int]:
         """The most items that one chunk gives, and the lead."""
@@ -44,9 +46,9 @@ class ViewSource(Source):
         before, step = first if positions.step > 0 else size - 1 - first, abs(positions.step)
         return -(-size // step), before // step
 
-    def plan(self, selection: Selection, on_host: bool) -> Reading:
+    def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         pieces = list(self._pieces_of(selection))
-        return plan_pieces(pieces, selection.counts, self.dtype, None, on_host)
+        return plan_pieces(pieces, selection.counts, self.dtype, None, unpacker)
 
     def _pieces_of(self, selection: Selection) -> Iterator[Piece]:
         axes, place = selection.axes, tuple(map(range, selection.counts))

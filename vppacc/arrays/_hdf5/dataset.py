@@ -32,7 +32,7 @@ from vppacc.arrays._handle import Handle
 from vppacc.arrays._hdf5.files import PathHandle
 from vppacc.arrays._ranges import Extent, RangeReading
 from vppacc.arrays._selection import Selection, Shape
-from vppacc.arrays._source import Reading
+from vppacc.arrays._source import Reading, Unpacker
 
 
 class Hdf5Source(ChunkedSource):
@@ -107,7 +107,7 @@ class Hdf5Source(ChunkedSource):
     def name_of(self, chunk: Shape) -> str:
         return f"{self.file_name}: chunk {chunk} of {self._dataset_name}"
 
-    def plan(self, selection: Selection, on_host: bool) -> Reading:
+    def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         with self.handle.turn():
             self._require_open()
             if self._extent:
@@ -116,7 +116,7 @@ class Hdf5Source(ChunkedSource):
                 raise ValueError(
                     f"{self.file_name}: {self._dataset_name} has shrunk. Open it again."
                 )
-            return super().plan(selection, on_host)
+            return super().plan(selection, unpacker)
 
     def _read(self, key: tuple[Any, ...]) -> Any:
         with self.handle.turn():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import h5py
 
 import vppacc as vpp
-from vppacc._files.inspecting import absolute
+from vppacc._files.inspecting import absolute, inodes_open_for_writing
 from vppacc._files.routes import Routing
 from vppacc._files.versions import KnownFile, Version, stale, version_of
 from vppacc.arrays import _h5py_lock
@@ -71,6 +72,9 @@ def first_opened(path: str, routing: Routing) -> Iterator[tuple[h5py.File, Known
     with _h5py_lock.held(), opened(known) as file:
         # If this program writes the file through h5py, then HDF5 shows us all that it writes.
         known = known._replace(may_be_written=file.mode != "r")
+        # Any other writer may keep some back, and where locks are turned off HDF5 does not see it.
+        if not known.may_be_written and known.version.inode in inodes_open_for_writing():
+            raise _being_written(path)
         with _unchanged(known):
             try:
                 yield file, known
@@ -96,15 +100,19 @@ def opened(file: KnownFile) -> Iterator[h5py.File]:
 
 
 def _explained(error: OSError, name: str) -> Exception:
-    if error.errno == errno.EAGAIN or "already open for write" in str(error):
-        cause = (
-            "The file is open for writing, or its writer has crashed. Close it first, or pass the "
-            "dataset or the variable itself, which for SWMR is h5py.File(path, swmr=True)[name]"
-        )
-        return BlockingIOError(errno.EAGAIN, cause, name)
+    if error.errno == errno.EAGAIN or re.search("already open for write|SWMR .* flag", str(error)):
+        return _being_written(name)
     if error.errno:
         return OSError(error.errno, os.strerror(error.errno), name)
     return _damaged(name, error)
+
+
+def _being_written(name: str) -> OSError:
+    cause = (
+        "The file is open for writing, or its writer has crashed. Close it first, or pass the "
+        "dataset or the variable itself, which for SWMR is h5py.File(path, swmr=True)[name]"
+    )
+    return BlockingIOError(errno.EAGAIN, cause, name)
 
 
 def _damaged(name: str, error: Exception) -> ValueError:

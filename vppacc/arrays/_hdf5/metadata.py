@@ -73,10 +73,18 @@ def _numbered_scales(group: h5py.Group) -> Iterator[tuple[int, h5py.Dataset]]:
 
 def dims_of(dataset: h5py.Dataset, scales: list[Any]) -> tuple[str | None, ...] | None:
     names = [None if scale is None else _name_of(scale, dataset) for scale in scales]
-    if not all(names) and len(labels := dataset.attrs.get("DIMENSION_LABELS", ())) == len(names):
-        names = [name or _plain(label) for name, label in zip(names, labels, strict=True)]
+    if not all(names) and len(labels := _labels_of(dataset)) == len(names):
+        names = [name or label for name, label in zip(names, labels, strict=True)]
     names += [None] * len(dataset.dtype.shape)  # an item that is itself an array adds axes
     return tuple(name or None for name in names) if any(names) else None
+
+
+def _labels_of(dataset: h5py.Dataset) -> list[str | None]:
+    """Any program may have put anything under this name."""
+    with contextlib.suppress(*_UNREADABLE):
+        labels = map(_plain, np.ravel(dataset.attrs["DIMENSION_LABELS"]).tolist())
+        return [label if isinstance(label, str) else None for label in labels]
+    return []
 
 
 def _name_of(scale: h5py.Dataset, dataset: h5py.Dataset) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -21,7 +22,7 @@ from vppacc.arrays._composed.views import ViewSource
 from vppacc.arrays._hdf5.dataset import Hdf5Source
 from vppacc.arrays._hdf5.links import target_of
 from vppacc.arrays._places import whereabouts_of_parts
-from vppacc.arrays._selection import Shape, key_for, select
+from vppacc.arrays._selection import Selection, Shape, key_for, select
 from vppacc.arrays._source import Source
 
 OpenSource: TypeAlias = Callable[[str, str], Source]
@@ -30,6 +31,7 @@ Runs: TypeAlias = list[range]
 """What is selected along one axis."""
 
 _MOST_RUNS = 1 << 16
+_MOST_READS = 16
 
 
 def virtual_source(by_library: Hdf5Source, open_source: OpenSource) -> Source:
@@ -51,11 +53,18 @@ def virtual_source(by_library: Hdf5Source, open_source: OpenSource) -> Source:
     if own and os.path.isfile(own):
         paths["."] = own
     try:
-        if dataset.file.mode != "r" or dataset.file.swmr_mode:
+        opened, may_be_written = {}, dataset.file.mode != "r" or dataset.file.swmr_mode
+        for file, inside in dict.fromkeys(names):  # whatever the route, none may be missing
+            if file in paths and inside:
+                try:
+                    opened[file, inside] = open_source(paths[file], inside)
+                except BlockingIOError:
+                    if not may_be_written:
+                        raise
+        if may_be_written:
             raise LeftToLibrary("It is virtual, and may be written meanwhile.")
-        if not names or not all(file in paths and inside for file, inside in names):
+        if not names or not all(each in opened for each in names):
             raise LeftToLibrary("It is virtual, and HDF5 has to look for its sources.")
-        opened = {(file, inside): open_source(paths[file], inside) for file, inside in set(names)}
         mosaic = _mosaic_of(dataset, mappings, [opened[each] for each in names])
     except LeftToLibrary as reason:
         by_library.reason = str(reason)
@@ -78,6 +87,7 @@ def _mosaic_of(dataset: h5py.Dataset, mappings: list[Any], sources: list[Source]
     if dtype.shape or not all(_converts_exactly(source.dtype, dtype) for source in sources):
         raise LeftToLibrary("It is virtual, and HDF5 has to convert the items of its sources.")
     parts: list[Part] = []
+    reads: Counter[tuple[Source, tuple[range, ...]]] = Counter()
     for mapping, source in zip(mappings, sources, strict=True):
         taken, given = (
             _runs_of(mapping.src_space, source.shape),
@@ -88,8 +98,19 @@ def _mosaic_of(dataset: h5py.Dataset, mappings: list[Any], sources: list[Source]
                 f"{mapping.file_name}: its {mapping.dset_name!r} has the shape {source.shape}, "
                 f"which is not what {dataset.name!r} was made for. Put the right file there."
             )
-        parts += _parts_of(source, taken, given)
+        for selection, part in _parts_of(source, taken, given):
+            parts.append(part)
+            if source.chunks:
+                reads[source, _chunks_around(selection, source.chunks)] += 1
+    # Each part decodes its chunks anew, whereas HDF5 keeps the last few.
+    if reads.total() > _MOST_READS * len(reads):
+        raise LeftToLibrary("It is virtual, and takes many small parts from the same chunks.")
     return MosaicSource(dataset.shape, dtype, parts, dataset.fillvalue)
+
+
+def _chunks_around(selection: Selection, chunks: Shape) -> tuple[range, ...]:
+    axes = zip(selection.axes, chunks, strict=True)
+    return tuple(range(axis[0] // size, axis[-1] // size + 1) for axis, size in axes)
 
 
 def _converts_exactly(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
@@ -130,8 +151,13 @@ def _count(axes: list[Runs]) -> int:
     return math.prod(map(_length, axes))
 
 
-def _parts_of(source: Source, taken: list[Runs], given: list[Runs]) -> Iterator[Part]:
-    """The two sides may differ in axes of one position, as when a frame goes into a stack."""
+def _parts_of(
+    source: Source, taken: list[Runs], given: list[Runs]
+) -> Iterator[tuple[Selection, Part]]:
+    """Each with what it takes of the source.
+
+    The two sides may differ in axes of one position, as when a frame goes into a stack.
+    """
     ours, theirs = (
         [n for n, runs in enumerate(side) if _length(runs) > 1] for side in (taken, given)
     )
@@ -143,9 +169,9 @@ def _parts_of(source: Source, taken: list[Runs], given: list[Runs]) -> Iterator[
         place = [runs[0] for runs in given]
         for a, b, (own, there) in zip(ours, theirs, choice, strict=True):
             index[a], place[b] = key_for(own), there
-        view = ViewSource(source, select(source.shape, tuple(index)))
+        view = ViewSource(source, selection := select(source.shape, tuple(index)))
         widening = (slice(None) if axis in theirs else None for axis in range(len(given)))
-        yield Part(ViewSource(view, select(view.shape, tuple(widening))), tuple(place))
+        yield selection, Part(ViewSource(view, select(view.shape, tuple(widening))), tuple(place))
 
 
 def _paired(ours: Runs, theirs: Runs) -> Iterator[tuple[range, range]]:

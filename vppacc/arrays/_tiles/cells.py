@@ -42,7 +42,7 @@ class Cell:
     @classmethod
     def plan(cls, source: Source, box: Box, is_whole_job: bool) -> Cell:
         """On the thread that submits a block."""
-        reading, itemsize = source.plan(selection_of(box), on_host=True), source.dtype.itemsize
+        reading, itemsize = source.plan(selection_of(box), unpacker=None), source.dtype.itemsize
         cell = cls(box, itemsize, partial(_load, reading, box, itemsize))
         # Under h5py's lock, a reader could not plan another read if this one failed.
         if reading.needs_this_thread(is_whole_job) or _h5py_lock.is_held_here():

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import base64
 import errno
+import os
+import posixpath
+import weakref
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from functools import partial
@@ -13,10 +16,14 @@ from urllib.parse import SplitResult, unquote, urlsplit
 # obstore's own defaults keep trying a dead server for three minutes, and yet give up on a reply
 # that has been arriving steadily for half a minute.
 _CLIENT_OPTIONS = {"read_timeout": "15s", "timeout": "1h"}
+_OF_ANY_STORE = {"client_options", "retry_config"}
 _RETRY_CONFIG = {
     "backoff": {"max_backoff": timedelta(seconds=4)},
     "retry_timeout": timedelta(seconds=20),
 }
+
+_clients: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+"""With their settings. The arrays on one server share one, since each keeps its connections."""
 
 
 def open_url(url: str, name: str | None, options: Mapping[str, Any] | None) -> Any:
@@ -31,11 +38,15 @@ def open_url(url: str, name: str | None, options: Mapping[str, Any] | None) -> A
     from vppacc.arrays._zarr.remote.requests import result_of
     from vppacc.arrays._zarr.remote.through_zarr import RemoteStore
 
-    client = ObstoreClient(zarr.storage.ObjectStore(_store_at(url, options or {}), read_only=True))
-    place = client.name_of((name or "").strip("/"))
+    root, path = _root_and_path(url, options)
+    settings = _store_at(root, options or {}), dict(os.environ)  # obstore reads the environment
+    client = next((each for each, its in _clients.copy().items() if its == settings), None)
+    client = client or ObstoreClient(zarr.storage.ObjectStore(settings[0], read_only=True))
+    _clients.setdefault(client, settings)
+    place = client.name_of(path := posixpath.join(path, name or "").strip("/"))
     try:
         opener = zarr.api.asynchronous.open
-        node = result_of(partial(opener, store=RemoteStore(client), path=name, mode="r"))
+        node = result_of(partial(opener, store=RemoteStore(client), path=path, mode="r"))
     except FileNotFoundError:
         cause = "There is no Zarr array or group. Give the URL of a folder with zarr.json, .zarray "
         raise OSError(errno.ENOENT, cause + "or .zgroup", place) from None
@@ -43,6 +54,15 @@ def open_url(url: str, name: str | None, options: Mapping[str, Any] | None) -> A
         cause = f"zarr cannot read the metadata there ({error}). Check the URL and the name."
         raise ValueError(f"{place}: {cause}") from None
     return zarr.Array(node) if isinstance(node, zarr.AsyncArray) else zarr.Group(node)
+
+
+def _root_and_path(url: str, options: Mapping[str, Any] | None) -> tuple[str, str]:
+    """The URL of the server or the bucket, and the rest. Some forms have the bucket in the path."""
+    parts = _parts_of(url)
+    is_plain_server = parts.scheme in ("http", "https") and not set(options or ()) - _OF_ANY_STORE
+    if is_plain_server or parts.scheme in ("s3", "gs", "az"):
+        return parts._replace(path="").geturl(), unquote(parts.path)
+    return url, ""
 
 
 def _store_at(url: str, given: Mapping[str, Any]) -> Any:

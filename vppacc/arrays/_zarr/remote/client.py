@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
 import posixpath
+import uuid
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -32,6 +35,8 @@ _PLAIN_SERVERS_PACE_S = 0.002
 _DOWNLOADED_BYTES = 256 << 20
 _UNSATISFIABLE = 416
 
+_downloads_by_process: weakref.WeakValueDictionary[int, KeptReplies] = weakref.WeakValueDictionary()
+
 
 class Client(ABC):
     """That of one store. `None` stands for an object that was not found, and for nothing else.
@@ -45,7 +50,7 @@ class Client(ABC):
         self._ignores_ranges = False
         self._is_plain = False
         """Whether the server gives no ETags, which marks the simplest ones."""
-        self._downloads = KeptReplies(_DOWNLOADED_BYTES)
+        self._downloads, self._mark = _kept_downloads(), uuid.uuid4().hex
 
     @abstractmethod
     async def _get(self, key: str, part: slice | None, is_first: bool) -> Reply:
@@ -89,9 +94,10 @@ class Client(ABC):
 
     async def download(self, key: str) -> Reply | None:
         """A whole object, which is kept for those who want other parts of it."""
-        if (kept := self._downloads.get(key)) and await self.version_of(key) != kept.version:
-            self._downloads.forget(key, kept)
-        return await self._downloads.get_or_fetch(key, partial(self.get, key))
+        own_key = self._mark + key
+        if (kept := self._downloads.get(own_key)) and await self.version_of(key) != kept.version:
+            self._downloads.forget(own_key, kept)
+        return await self._downloads.get_or_fetch(own_key, partial(self.get, key))
 
     async def version_of(self, key: str) -> Version | None:
         return await self._ask(key, partial(self._head, key))
@@ -127,6 +133,11 @@ class Client(ABC):
             raise failure
         finally:
             del failure  # obstore may keep its own error for a while, which leads to this frame
+
+
+def _kept_downloads() -> KeptReplies:
+    """All clients share the room, since one array may be joined from thousands of stores."""
+    return _downloads_by_process.setdefault(os.getpid(), KeptReplies(_DOWNLOADED_BYTES))
 
 
 @functools.cache
