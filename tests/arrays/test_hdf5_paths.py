@@ -244,4 +244,4 @@ acc, array = kit.Bytes("cpu"), arrays.open({str(path)!r})
 kit.read(acc, array[:1])
 threading.Thread(target=work).start()
 """
-    assert run_python(program).stdout.split() == ["3200000"]
+    assert run_python("-c", program).stdout.split() == ["3200000"]

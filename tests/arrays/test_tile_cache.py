@@ -21,6 +21,7 @@ from tests.arrays.kit import Apply
 from tests.arrays.test_blocks import Vast
 from tests.runtime.kit import PATIENCE_S
 from vppacc import arrays
+from vppacc.arrays._changes import Watch
 from vppacc.arrays._tiles import cache as tile_cache
 from vppacc.arrays._tiles import cells as cells_module
 
@@ -42,6 +43,11 @@ class Counted:
         self.reads[chunks] += 1
         self.on_read(chunks)
         return self.items[key]
+
+
+def as_if_read_only():
+    """Without a halo, `iter_blocks` would share no chunks of an array of an unknown class."""
+    return mock.patch.object(Watch, "misses_writes", False)
 
 
 def widened(block):
@@ -122,7 +128,8 @@ def test_blocks_cover_the_array_and_are_right_in_any_order(acc, tiling, room, se
 def test_the_size_that_is_charged_suffices_to_read_each_chunk_once(tiling):
     shape, chunks, tile, halo = tiling
     array = arrays.open(Vast(shape, "u1", chunks))
-    reads, nbytes = planned_reads(array, array.iter_blocks(tile, halo=halo))
+    with as_if_read_only():
+        reads, nbytes = planned_reads(array, array.iter_blocks(tile, halo=halo))
     assert reads == 1 if nbytes else reads <= 1.5
 
 
@@ -157,7 +164,8 @@ def test_only_tiles_with_a_halo_and_a_large_layer_come_in_bands(shape, tile, hal
 
 
 @pytest.mark.parametrize("depth", [1, None])
-@pytest.mark.parametrize(("tile", "halo"), [((8, 4, 12), 1), (1, 1), ((5, 7, 11), 2)])
+@pytest.mark.parametrize(("tile", "halo"), [((8, 4, 12), 1), (1, 0), ((5, 7, 11), 2)])
+@as_if_read_only()
 def test_each_chunk_is_read_once_and_then_let_go(device, depth, tile, halo, cells):
     with kit.Bytes(device, depth=depth) as acc:
         blocks = [*arrays.open(source := Counted()).iter_blocks(tile, halo=halo)]
@@ -306,6 +314,7 @@ def test_a_limit_that_no_block_fits_is_still_an_error():
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.mark.parametrize("halo", [0, 1, 3])
 @pytest.mark.parametrize("crop", [np.s_[1:, 2:, 3:], np.s_[21:0:-1, 3::2, 5], np.s_[2:, None]])
+@as_if_read_only()
 def test_a_view_that_begins_within_a_chunk_reads_each_once(acc, crop, halo):
     source = Counted()
     view = arrays.open(arrays.open(arrays.open(source)[1:])[crop])
@@ -317,7 +326,7 @@ def test_a_view_that_begins_within_a_chunk_reads_each_once(acc, crop, halo):
 def test_a_loop_gets_the_rows_that_it_has_written_ahead(acc, tmp_path, kind):
     items = ITEMS[:8].copy()
     if kind == "Zarr":
-        source = items = kit.write_zarr(tmp_path / "a", items, CHUNKS)
+        source = items = pytest.importorskip("zarr").create_array({}, data=items, chunks=CHUNKS)
     elif kind == "HDF5":
         kit.write_hdf5(tmp_path / "a", items, CHUNKS, "gzip").file.close()
         source = items = kit.need_hdf5()[0].File(tmp_path / "a", "r+")["data"]

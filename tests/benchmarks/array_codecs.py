@@ -77,7 +77,7 @@ def zarr_peers(store, kvstore, rows):
     }
 
 
-def race(bench, what, items, source, peers, at_least, rounds=3):
+def race(bench, what, items, source, peers, at_least, rounds=5):
     """Ours opens the array anew in each round, and every total is compared with NumPy's."""
     expected = int(total(items))
 

@@ -109,9 +109,8 @@ class _Assembler:
         axes[-1:, 0], boxes[:, 0] = cover.itemsize, 0
         size = int(boxes[:, 2:][:, -1:].max(initial=1)) * cover.itemsize
         row = InMemory(self._coding.filled(size // stored.itemsize, stored))
-        self._assembling(size, axes, boxes)(
-            Located(row, entries_of(numbers, 0, size, _EVERY_STAGE))
-        )
+        assemble = self._assembling(size, axes, boxes)
+        assemble(Located(row, entries_of(numbers, 0, size, _EVERY_STAGE)))
 
     def _waves(self, located: Iterable[Located]) -> Iterator[Located]:
         for holder, entries in located:
