@@ -1,5 +1,6 @@
 """Options, names and messages."""
 
+import gc
 import json
 import os
 import re
@@ -135,7 +136,9 @@ def test_what_cannot_be_done_is_one_line_and_status_1(option, complaint, capsys)
 
 def test_memory_that_the_card_lacks_is_one_line(job, gpu, capsys):
     Path("in").write_bytes(job_for(job.command, np.tile(ITEMS, 1000)).source)
-    vpp.get_device("cuda").trim()
+    gc.collect()  # what earlier tests have left would be freed to make room
+    (device := vpp.get_device("cuda")).trim()
+    device._backend.xp.get_default_memory_pool().free_all_blocks()
     gpu.limit_memory(1 << 20)
     assert main([job.command, "in", "-o", "out", "--device=cuda"]) == 1
     assert "cuda:0" in only_line(capsys)
