@@ -1,5 +1,6 @@
 """What tests share besides fixtures: which GPU there is, and how to run a child process."""
 
+import gc
 import importlib.util
 import os
 import subprocess
@@ -53,6 +54,14 @@ def run_python(*args, device=None, stand_in=True, env=None, check=True, **option
     )
     assert not (check and done.returncode), f"exit status {done.returncode}\n{done.stderr}"
     return done
+
+
+def leave_free(device, gpu, nbytes):
+    """Shrink the stand-in's card. What earlier tests have left goes first, or it would add room."""
+    gc.collect()
+    device.trim()
+    device._backend.xp.get_default_memory_pool().free_all_blocks()
+    gpu.limit_memory(nbytes)
 
 
 def take_child_problems():

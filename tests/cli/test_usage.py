@@ -1,6 +1,5 @@
 """Options, names and messages."""
 
-import gc
 import json
 import os
 import re
@@ -13,7 +12,7 @@ import pytest
 
 import vppacc as vpp
 from tests.cli.kit import ITEMS, job_for, only_line, run
-from tests.support import HAS_CUPY, run_python
+from tests.support import HAS_CUPY, leave_free, run_python
 from vppacc._cli import main, options
 
 ODD_NAMES = {
@@ -136,10 +135,7 @@ def test_what_cannot_be_done_is_one_line_and_status_1(option, complaint, capsys)
 
 def test_memory_that_the_card_lacks_is_one_line(job, gpu, capsys):
     Path("in").write_bytes(job_for(job.command, np.tile(ITEMS, 1000)).source)
-    gc.collect()  # what earlier tests have left would be freed to make room
-    (device := vpp.get_device("cuda")).trim()
-    device._backend.xp.get_default_memory_pool().free_all_blocks()
-    gpu.limit_memory(1 << 20)
+    leave_free(vpp.get_device("cuda"), gpu, 1 << 20)
     assert main([job.command, "in", "-o", "out", "--device=cuda"]) == 1
     assert "cuda:0" in only_line(capsys)
     assert os.listdir() == ["in"]

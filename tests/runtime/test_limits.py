@@ -9,6 +9,7 @@ import pytest
 
 import vppacc as vpp
 from tests.runtime.kit import GLANCE_S, PATIENCE_S, Caller, nothing, numbers, pools, run, run_once
+from tests.support import leave_free
 
 
 def sent_before_the_first_receive_ends(acc, expected, send):
@@ -97,9 +98,7 @@ def test_when_the_card_is_full_the_sender_waits_for_earlier_iterations(gpu):
     count = 3 << 18
     with Caller("cuda", depth=8) as acc:
         [scratch] = pools(acc, vpp.remote)
-        acc.device.trim()
-        acc.xp.get_default_memory_pool().free_all_blocks()
-        gpu.limit_memory(2 * 4 * count)
+        leave_free(acc.device, gpu, 2 * 4 * count)
 
         def send():
             acc.compute(nothing, acc.alloc_buf(scratch, count))

@@ -10,6 +10,7 @@ import pytest
 import vppacc as vpp
 from tests import faults
 from tests.runtime.kit import PATIENCE_S, Caller, copy, identity, nothing, numbers, pools, run
+from tests.support import leave_free
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -81,16 +82,9 @@ def test_a_large_argument_is_copied_whole_before_submit_returns(device, layout, 
         assert np.array_equal(future.result(), values)
 
 
-def leave_free(acc, gpu, nbytes):
-    gc.collect()
-    acc.device.trim()
-    acc.xp.get_default_memory_pool().free_all_blocks()
-    gpu.limit_memory(nbytes)
-
-
 def test_map_waits_when_the_card_is_full(gpu):
     with Caller("cuda", depth=12) as acc:
-        leave_free(acc, gpu, 3 * MIB)
+        leave_free(acc.device, gpu, 3 * MIB)
         batches = (np.full(MIB, index, np.uint8) for index in range(12))
         firsts = acc.map(itertools.repeat(lambda x: x[:1]), batches)
         assert [first[0] for first in firsts] == list(range(12))
@@ -112,7 +106,7 @@ def test_the_cache_gives_way_to_the_users_own_arrays(gpu, place):
             return self.state + self.take("kernel")
 
     with Greedy("cuda", ncu=1) as acc:
-        leave_free(acc, gpu, 4 * MIB)
+        leave_free(acc.device, gpu, 4 * MIB)
         acc.device.preallocate(3 * MIB)
         assert acc.submit().result() == 3 * MIB
     assert calls == ["setup", "kernel"]
@@ -130,14 +124,14 @@ def test_buffers_that_are_kept_for_later_iterations_give_way_too(gpu):
 
     with Caller("cuda", depth=4) as acc:
         pool = acc.create_bufpool(vpp.remote)
-        leave_free(acc, gpu, 3 * MIB + MIB // 2)
+        leave_free(acc.device, gpu, 3 * MIB + MIB // 2)
         assert len(run(acc, range(4), send, received.release)) == 4
 
 
 def test_a_kernel_that_can_never_have_its_array_runs_once_and_fails_with_cupys_error(gpu):
     calls = []
     with Caller("cuda") as acc:
-        leave_free(acc, gpu, MIB)
+        leave_free(acc.device, gpu, MIB)
         future = acc.submit(lambda: calls.append(1) or acc.xp.empty(1 << 30, np.uint8))
         assert type(future.exception()) is acc.xp.cuda.memory.OutOfMemoryError
     assert calls == [1]
