@@ -132,6 +132,7 @@ class _Assembler:
         ]
 
         def assemble(wave: Located) -> None:
+            # Taking the addresses here keeps `fields` alive for as long as they are used.
             job = np.array([f.ctypes.data if isinstance(f, np.ndarray) else f for f in fields])
             data, entries = wave.holder.in_memory(wave.entries)
             culprit = np.zeros(1, np.int64)

@@ -53,14 +53,8 @@ def virtual_source(by_library: Hdf5Source, open_source: OpenSource) -> Source:
     if own and os.path.isfile(own):
         paths["."] = own
     try:
-        opened, may_be_written = {}, dataset.file.mode != "r" or dataset.file.swmr_mode
-        for file, inside in dict.fromkeys(names):  # whatever the route, none may be missing
-            if file in paths and inside:
-                try:
-                    opened[file, inside] = open_source(paths[file], inside)
-                except BlockingIOError:
-                    if not may_be_written:
-                        raise
+        may_be_written = dataset.file.mode != "r" or dataset.file.swmr_mode
+        opened = _open_all(names, paths, open_source, may_be_written)
         if may_be_written:
             raise LeftToLibrary("It is virtual, and may be written meanwhile.")
         if not names or not all(each in opened for each in names):
@@ -75,6 +69,24 @@ def virtual_source(by_library: Hdf5Source, open_source: OpenSource) -> Source:
     unwatched = whereabouts._replace(own=whereabouts.own._replace(path=None))
     mosaic.whereabouts = whereabouts_of_parts([unwatched, mosaic.whereabouts])
     return mosaic
+
+
+def _open_all(
+    names: list[tuple[str, str]],
+    paths: dict[str, str],
+    open_source: OpenSource,
+    may_be_written: bool,
+) -> dict[tuple[str, str], Source]:
+    """Every route needs this, since it shows that no source is missing."""
+    opened = {}
+    for file, inside in dict.fromkeys(names):
+        try:
+            if file in paths and inside:
+                opened[file, inside] = open_source(paths[file], inside)
+        except BlockingIOError:
+            if not may_be_written:
+                raise
+    return opened
 
 
 def _plain(name: str) -> str:
