@@ -17,7 +17,7 @@ from vppacc._cli.options import Parser
 from vppacc._simt import nvrtc
 from vppacc.arrays import _h5py_lock, _places
 from vppacc.codecs.deflate import GZIP, ZLIB
-from vppacc.codecs.lz4 import host
+from vppacc.codecs.lz4 import LZ4, host
 from vppacc.codecs.stages import CHECKSUM_LIBRARY
 from vppacc.codecs.zstd import ZSTD
 
@@ -57,6 +57,34 @@ def test_the_codecs_packages_export_their_libraries(codec, compress):
     pointer, word = ctypes.c_char_p, ctypes.c_int64
     decode = ctypes.CFUNCTYPE(word, pointer, word, pointer, word)(codec.host_decoder())
     assert decode(stream, len(stream), found, 3) == 3 and found.raw == b"abc"
+
+
+@pytest.mark.parametrize(
+    ("codec", "name", "module"),
+    [
+        (ZSTD, "zstd", "zstandard"),
+        (ZLIB, "zlib", "zlib"),
+        (GZIP, "gzip", "gzip"),
+        (LZ4, "lz4", "lz4.block"),
+        (LZ4, "lz4hc", "lz4.block"),
+    ],
+)
+def test_they_export_their_compressors_too(codec, name, module):
+    library, data, stream = (
+        pytest.importorskip(module),
+        b"abc" * 99,
+        ctypes.create_string_buffer(500),
+    )
+    pointer, word = ctypes.c_char_p, ctypes.c_int64
+    address, level, *_ = codec.compressor_in_blosc(name, 5)
+
+    class Settings(ctypes.Structure):
+        _fields_ = ("level", word), ("has_checksum", word)
+
+    compress = ctypes.CFUNCTYPE(word, pointer, word, pointer, Settings)(address)
+    size = compress(data, len(data), stream, Settings(level))
+    options = {"uncompressed_size": len(data)} if codec is LZ4 else {}
+    assert size < len(data) and library.decompress(stream.raw[:size], **options) == data
 
 
 def test_google_crc32c_exports_its_library():

@@ -108,3 +108,9 @@ def test_its_damage_names_the_chunk(acc, tmp_path, monkeypatch):
     (tmp_path / "a" / "1.2").write_bytes(b"short")
     with pytest.raises(ValueError, match=r"chunk \(1, 2\) is damaged"):
         kit.read(acc, array[...])
+
+
+@pytest.mark.parametrize("step", [("inverted", {}), (FILTER, ()), ("blosc", {"cname": "inverted"})])
+def test_writing_it_is_left_to_the_library(step):
+    with pytest.raises(choosing.Unsupported, match=r"no encoder .*inverted"):
+        choosing.encoder_for([step], 160, 2)

@@ -16,6 +16,7 @@ from tests.benchmarks.harness import require
 from tests.benchmarks.lz4_speed import OnDevice
 from tests.benchmarks.silesia import silesia
 from vppacc import arrays
+from vppacc.codecs.choosing import encoder_for
 from vppacc.filters import lz4
 from vppacc.filters.file_filter import filter_array
 from vppacc.filters.lz4._diagnosis import bad_checksum
@@ -36,7 +37,7 @@ class Case(NamedTuple):
 def run_cases(bench, nbytes, rounds=1):
     """Run each case so many times, and yield it after each run whose result was right."""
     with OnDevice("cuda", ncu=1) as acc:
-        for cases in filter_cases, lz4_cases, hole_cases, frame_cases:
+        for cases in filter_cases, lz4_cases, hole_cases, frame_cases, encoding_cases:
             for case in cases(bench, nbytes):
                 for _ in range(rounds):
                     result = acc.submit(*case.job).result()
@@ -107,19 +108,43 @@ def hole_cases(bench, nbytes):
     yield Case("looking for holes", data.nbytes, (find_holes, data), lambda found: found == holes)
 
 
-def frame_cases(bench, nbytes):
-    h5py, plugin = require("h5py"), require("hdf5plugin")
+def some_frames(bench, nbytes):
     frame = pixels(bench)
     frame = frame[: max(3, nbytes // 2 // frame[0].nbytes)]
-    frames = np.stack([frame] * bench.size(max(2, nbytes // frame.nbytes), toy=2))
+    return np.stack([frame] * bench.size(max(2, nbytes // frame.nbytes), toy=2))
+
+
+def frame_cases(bench, nbytes):
+    h5py, plugin, frames = require("h5py"), require("hdf5plugin"), some_frames(bench, nbytes)
     for codec, options, parts in (
         ("bitshuffle", plugin.Bitshuffle(), {"one frame": np.s_[:1], "frames": np.s_[:]}),
         ("Blosc", plugin.Blosc("lz4"), {"cropped frames": np.s_[:, 1:-1, 1:-1]}),
     ):
         with h5py.File(path := bench.folder / f"{codec}.h5", "w") as file:
-            file.create_dataset("data", data=frames, chunks=(1, *frame.shape), **options)
+            file.create_dataset("data", data=frames, chunks=frames[:1].shape, **options)
         with (stored := open_h5py(path)).file:
             for name, part in parts.items():
                 job = (lambda acc, block: block), arrays.open(stored)[part]
                 is_right = partial(np.array_equal, frames[part])
                 yield Case(f"decoding {name} in {codec}", frames[part].nbytes, job, is_right)
+
+
+def h5py_reads(frames, options, encoder, started):
+    with require("h5py").File(io.BytesIO(), "w") as file:
+        layout = {"shape": frames.shape, "dtype": frames.dtype, "chunks": frames[:1].shape}
+        dataset = file.create_dataset("data", **layout, **options)
+        for row, chunk in enumerate(encoder.finish(started, range(len(frames)))):
+            dataset.id.write_direct_chunk((row, 0, 0), chunk)
+        return np.array_equal(dataset[...], frames)
+
+
+def encoding_cases(bench, nbytes):
+    plugin, frames = require("hdf5plugin"), some_frames(bench, nbytes)
+    chunks = frames.reshape(len(frames), -1).view(np.uint8)
+    for codec, options, step in (
+        ("bitshuffle", plugin.Bitshuffle(), (plugin.BSHUF_ID, (0, 4, frames.itemsize, 0, 2))),
+        ("Blosc", plugin.Blosc("lz4"), ("blosc", {"cname": "lz4"})),
+    ):
+        encoder = encoder_for([step], chunks.shape[1], frames.itemsize)
+        is_right = partial(h5py_reads, frames, options, encoder)
+        yield Case(f"encoding frames in {codec}", frames.nbytes, (encoder.start, chunks), is_right)

@@ -1,4 +1,4 @@
-"""From what an array's metadata says of its compression, to the stages that decode it."""
+"""From what an array's metadata says of its compression, to what decodes and encodes it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from vppacc.codecs.codec import LARGEST_ROOM, Codec, HostCodec
+from vppacc.codecs.codec import Unsupported as Unsupported
 from vppacc.codecs.deflate import GZIP, ZLIB
+from vppacc.codecs.encoder import Encoder
 from vppacc.codecs.framings.framing import Framing
 from vppacc.codecs.lz4 import LZ4
-from vppacc.codecs.stages import Kind, Stage
+from vppacc.codecs.recipes import recipes_for
+from vppacc.codecs.stages import BLOSC_CODECS, Kind, Stage
 from vppacc.codecs.zstd import ZSTD
 
 CODECS: list[HostCodec] = [LZ4, ZSTD, GZIP, ZLIB]
@@ -19,13 +22,8 @@ Step: TypeAlias = tuple[str | int, Any]
 """A Zarr codec's name with its configuration, or an HDF5 filter's number with its values."""
 
 _SHUFFLE, _FLETCHER32, _BLOSC, _LZ4, _BITSHUFFLE = 2, 3, 32001, 32004, 32008
-_IN_BLOSC = dict(enumerate(["blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd"]))
 _IN_BITSHUFFLE = {2: "lz4", 3: "zstd"}
 _MOST_STAGES = 32
-
-
-class Unsupported(Exception):
-    """The message tells the user why an array cannot take a route."""
 
 
 def stages_for(steps: Sequence[Step], chunk_bytes: int) -> list[Stage]:
@@ -56,6 +54,16 @@ def framing_for(stages: Sequence[Stage], chunk_bytes: int) -> Framing:
     return framing
 
 
+def encoder_for(steps: Sequence[Step], chunk_bytes: int, item_size: int) -> Encoder:
+    """What takes chunks through `steps` in turn. Raises `Unsupported` and `vpp.CompileError`.
+
+    Args:
+        item_size: The dtype's, for where the metadata gives none.
+    """
+    stages, options = stages_for(steps, chunk_bytes), [options for _, options in steps]
+    return Encoder(recipes_for(stages, options, chunk_bytes, item_size), chunk_bytes)
+
+
 def _stage_for(name: str | int, options: Any, nbytes: int) -> Stage | None:
     if isinstance(name, str):
         name = name.removeprefix("numcodecs.")  # as Zarr 3 calls the codecs of Zarr 2
@@ -75,7 +83,7 @@ def _in_zarr(name: str, options: dict[str, Any]) -> Stage | None:
 
 
 def _in_hdf5(code: int, values: Sequence[int], nbytes: int) -> Stage | None:
-    if code == _BLOSC and len(values) > 6 and (codec := _named(_IN_BLOSC.get(values[6]))):
+    if code == _BLOSC and len(values) > 6 and (codec := _named(BLOSC_CODECS.get(values[6]))):
         return Stage(Kind.BLOSC, codec)
     if code == _BITSHUFFLE and len(values) > 4:
         item_size, block_items, number = values[2:5]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,43 @@ BAD_ROW = -2
 LARGEST_ROOM = (1 << 31) - 1
 
 
+class Unsupported(Exception):
+    """The message tells the user why an array cannot take a route."""
+
+
+class DeviceCompressor(ABC):
+    """Makes a codec's streams on a device. It runs as a kernel does."""
+
+    largest_stream: int
+    """In bytes, before they are compressed."""
+
+    @abstractmethod
+    def bound(self, nbytes: Any) -> Any:
+        """The room that a stream of so many bytes needs. It takes an array of sizes too."""
+
+    @abstractmethod
+    def compress(self, source: Any, table: Any, target: Any, sizes: Any) -> None:
+        """Compress the same ranges of each row of `source`, into that row of `target`.
+
+        Args:
+            table: As for `Codec.decode`, but within one row of each array.
+            sizes: It gets an int64 for each row of `source` and each stream: the bytes written.
+        """
+
+
+class Compressor(NamedTuple):
+    """A codec with the settings that an array asks for."""
+
+    address: int
+    """That of a `Compressor`: see host.h."""
+    level: int
+    has_checksum: bool = False
+    on_device: DeviceCompressor | None = None
+    """What may take its place on a device."""
+
+
 class HostCodec(ABC):
-    """One way of compressing, which a library decodes on the host."""
+    """One way of compressing, which a library decodes on the host, and may encode."""
 
     name: str
     """What Blosc and bitshuffle call it."""
@@ -29,6 +64,14 @@ class HostCodec(ABC):
     @abstractmethod
     def host_decoder(self) -> int:
         """The address of a `Decoder`: see host.h. Raises `vpp.CompileError`."""
+
+    def compressor(self, level: int | None = None, has_checksum: bool = False) -> Compressor:
+        """No level stands for the default. Raises `Unsupported` and `vpp.CompileError`."""
+        raise Unsupported(f"vppacc has no encoder for its compression ({self.name}).")
+
+    def compressor_in_blosc(self, name: str, level: int) -> Compressor:
+        """The same for what Blosc means by this name and a level from 1 to 9."""
+        return self.compressor(level)
 
 
 class Codec(HostCodec):

@@ -12,9 +12,13 @@ from numpy.typing import NDArray
 from vppacc.codecs.codec import HostCodec
 
 CHECKSUM_LIBRARY = "google_crc32c._crc32c"
-"""What C++ that includes undo.h must be linked with."""
+"""What C++ that includes checksums.h must be linked with."""
 
-_BLOSC_FORMATS = {"lz4": 1, "zlib": 3, "zstd": 4}
+BLOSC_CODECS = dict(enumerate(["blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd"]))
+"""The names for the numbers among the values of Blosc's filter in HDF5."""
+BLOSC_FORMATS = {"lz4": 1, "zlib": 3, "zstd": 4}
+"""The numbers by which Blosc's header names the codecs."""
+
 _FOREIGN, _NO_MEMORY = 1, 2
 _CAUSES = {
     3: "it is cut short",
@@ -55,7 +59,7 @@ class Foreign(Exception):
 def table_of(stages: Sequence[Stage]) -> NDArray[np.int64]:
     """For C++. It holds addresses, so it is good in this process only."""
     rows = [
-        (kind, codec.host_decoder(), item_size, _BLOSC_FORMATS.get(codec.name, -1))
+        (kind, codec.host_decoder(), item_size, BLOSC_FORMATS.get(codec.name, -1))
         if codec
         else (kind, 0, item_size, 0)
         for kind, codec, item_size, _ in stages

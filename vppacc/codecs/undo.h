@@ -3,35 +3,7 @@
 #include "checksums.h"
 #include "framings/header.h"
 #include "shuffles/unshuffle.h"
-
-// Memory that a thread keeps from chunk to chunk, since the system has to clear each new page.
-class Scratch {
-  u8* bytes = nullptr;
-  i64 room = 0;
-
- public:
-  // Its contents are lost. It is null if there is no memory.
-  u8* of(i64 size) {
-    if (size > room) {
-      free(bytes);
-      room = (bytes = static_cast<u8*>(malloc(size))) ? size : 0;
-    }
-    return bytes;
-  }
-  void keep_at_most(i64 size) {
-    if (room > size) free(bytes), bytes = nullptr, room = 0;
-  }
-  ~Scratch() { free(bytes); }
-};
-
-struct Workspace {
-  Scratch between_stages[2], shuffled, spare;
-
-  void trim() {
-    for (Scratch* each : {between_stages, between_stages + 1, &shuffled, &spare})
-      each->keep_at_most(32 << 20);
-  }
-};
+#include "workspace.h"
 
 // What is asked of one chunk.
 struct Request {

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 import vppacc as vpp
 from vppacc._kernel import HostCode, kernel_beside
 from vppacc.codecs.codec import Codec, allocate
+from vppacc.codecs.framings.plan import MOST_SPLITS, SHORTEST_SPLIT, SPLIT_BLOCKS, bitshuffle_block
 from vppacc.codecs.shuffles import THREADS, unshuffle
 from vppacc.codecs.stages import BAD_STREAM, Kind, Stage, error_for, table_of
 
@@ -24,8 +25,6 @@ CHUNK = np.dtype([(name, np.int64) for name in f"{_HEADER} {_PART}".split()])
 _HEADERS = HostCode(__file__, "headers.cpp")
 _STORED_BLOCK = 64 << 10  # as in header.h
 _TABLE_BYTES = 192  # for a stream: its rows, its status, and at worst a `CHUNK` of its own
-_BLOSC_BLOCKS = 64 << 10, 1 << 20  # the least and the most that Blosc chooses for a split block
-_MOST_SPLITS, _SHORTEST_SPLIT = 16, 128
 
 
 class Framing:
@@ -94,9 +93,8 @@ def decoded_ranges(chunks: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.
 def _expected_sizes(stage: Stage, chunk_bytes: int) -> tuple[int, int]:
     """That of the smallest stream, and that of the largest block."""
     if stage.kind == Kind.BLOSC:
-        least, most = _BLOSC_BLOCKS
+        least, most = SPLIT_BLOCKS
         least = min(stage.block_size or least, chunk_bytes)
-        return max(least // _MOST_SPLITS, min(least, _SHORTEST_SPLIT)), max(stage.block_size, most)
-    group = 8 * stage.item_size
-    default = group * max(8192 // group, 16) if stage.kind == Kind.BITSHUFFLE else chunk_bytes
+        return max(least // MOST_SPLITS, min(least, SHORTEST_SPLIT)), max(stage.block_size, most)
+    default = bitshuffle_block(stage.item_size) if stage.kind == Kind.BITSHUFFLE else chunk_bytes
     return (stage.block_size or default,) * 2

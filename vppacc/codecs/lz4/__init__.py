@@ -6,11 +6,12 @@ from typing import Any
 
 import vppacc as vpp
 from vppacc._kernel import HostCode
-from vppacc.codecs.codec import Codec
+from vppacc.codecs.codec import Codec, Compressor
 from vppacc.codecs.lz4 import host, warps
 from vppacc.codecs.lz4.blocks import SMALLEST_BLOCK_SIZE, WORD
 
 _DECODER = HostCode(__file__, "decode.cpp", links=["lz4.block._block"])
+_ENCODERS = HostCode(__file__, "encode.cpp", links=["lz4.block._block"])
 
 
 class Lz4(Codec):
@@ -20,6 +21,15 @@ class Lz4(Codec):
 
     def host_decoder(self) -> int:
         return _DECODER.address_of("decode_lz4")
+
+    def compressor(self, level: int | None = None, has_checksum: bool = False) -> Compressor:
+        """Outside Blosc, no format gives LZ4 a level."""
+        return _fast(acceleration=1)
+
+    def compressor_in_blosc(self, name: str, level: int) -> Compressor:
+        if name == "lz4hc":
+            return Compressor(_ENCODERS.address_of("encode_lz4hc"), level)
+        return _fast(acceleration=10 - level)
 
     def decode(self, acc: vpp.VPP_ACC, source: Any, table: Any, target: Any) -> Any:
         statuses = acc.xp.empty(len(table), "int64")
@@ -38,6 +48,12 @@ class Lz4(Codec):
 
 
 LZ4 = Lz4()
+
+
+def _fast(acceleration: int) -> Compressor:
+    """A warp looks at every position at once, so it has no use for an acceleration."""
+    address = _ENCODERS.address_of("encode_lz4")
+    return Compressor(address, acceleration, on_device=warps.StreamCompressor())
 
 
 def form_for(acc: vpp.VPP_ACC) -> Any:

@@ -8,11 +8,24 @@ from typing import Any
 import numpy as np
 
 from vppacc._kernel import kernel_beside
+from vppacc.codecs.codec import DeviceCompressor
 from vppacc.codecs.lz4.blocks import SMALLEST_BLOCK_SIZE, WORD, encoded_bound
 
 _WARP = 32
 _PACK_THREADS = 256
 _PACK_GRID = 1024  # about as many as a large GPU runs at once
+
+
+class StreamCompressor(DeviceCompressor):
+    largest_stream = SMALLEST_BLOCK_SIZE
+
+    def bound(self, nbytes: Any) -> Any:
+        return encoded_bound(nbytes)
+
+    def compress(self, source: Any, table: Any, target: Any, sizes: Any) -> None:
+        arguments = source, source.shape[1], table, len(table), target, target.shape[1], sizes
+        kernel = kernel_beside(__file__, "compress_streams.cu", "lz4_compress_streams")
+        kernel(sizes.size, _WARP, arguments)
 
 
 def encode(xp: ModuleType, source: Any, target: Any) -> int:

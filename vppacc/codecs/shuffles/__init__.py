@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 from vppacc._kernel import kernel_beside
@@ -9,6 +10,19 @@ from vppacc._kernel import kernel_beside
 THREADS = 256
 _BYTES_PER_THREAD_BLOCK = 16 << 10
 _MOST_SHARERS = 1024
+
+
+class Shuffle(enum.IntEnum):
+    """As in block.cuh."""
+
+    NONE, BY_BYTES, BY_BITS = range(3)
+
+
+def shuffle(source: Any, blocks: Any, largest_block: int, target: Any) -> None:
+    """Move the table's blocks of each row of `source` into that row of `target`, on the device."""
+    grid = len(source) * len(blocks), sharers(largest_block)
+    arguments = source, source.shape[1], blocks, len(blocks), target
+    kernel_beside(__file__, "shuffle.cu", "shuffle")(grid, THREADS, arguments)
 
 
 def unshuffle(shuffled: Any, blocks: Any, largest_block: int, target: Any) -> None:

@@ -1,4 +1,4 @@
-// A row of the table of blocks that are to be unshuffled.
+// A row of the table of blocks that are to be shuffled or unshuffled.
 
 #include "../common.cuh"
 
