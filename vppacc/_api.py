@@ -21,6 +21,7 @@ from vppacc._memory.registry import devices, get_device
 from vppacc._prefetch.passes import prefetch
 from vppacc._runtime.accelerator import VPP_ACC
 from vppacc._runtime.buffer import Buffer
+from vppacc._runtime.calls import repeat
 from vppacc._runtime.future import Future
 from vppacc._runtime.pools import BufferPool, Direction, FileMode
 from vppacc._runtime.results import on_device
@@ -76,5 +77,6 @@ __all__ = [
     "p2p",
     "prefetch",
     "remote",
+    "repeat",
     "trace",
 ]

@@ -74,7 +74,7 @@ def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 
 class Writer:
-    """Takes slice assignments that cover the array once: whole rows in order, or tiles in any."""
+    """Takes slice assignments that cover the array once: in order, unless the file is new."""
 
     def __init__(self, file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._file = file
@@ -94,6 +94,8 @@ class Writer:
         if not items.nbytes:
             return
         if items.shape[1:] == self._shape[1:]:
+            if self._is_new_file and slices:
+                self._file.seek(self._offset + slices[0].start * (items.nbytes // len(items)))
             write_all(self._file, np.ascontiguousarray(items).reshape(-1).view(np.uint8).data)
             return
         with naming(self._file):

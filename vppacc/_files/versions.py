@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vppacc._files.descriptor import Descriptor
 from vppacc._files.inspecting import UserFile, open_at_once, probe
@@ -57,6 +57,9 @@ class KnownFile(NamedTuple):
     """Whether only its inode must stay as it was."""
     routing: Routing = PLAIN
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _known_here, tuple(self)
+
     @contextlib.contextmanager
     def opened(self) -> Iterator[OpenFile]:
         """Raises an `OSError` that names the file, with `ESTALE` if it is no longer the same."""
@@ -72,3 +75,10 @@ class KnownFile(NamedTuple):
         except OSError as error:
             cause = stale() if error.errno in (errno.ENOENT, errno.ENODATA) else error
             raise OSError(cause.errno, cause.strerror, self.name) from None
+
+
+def _known_here(path: str, name: str, known: Version, *rest: Any) -> KnownFile:
+    """Each machine that mounts a shared file system gives its device a number of its own."""
+    if (found := version_of(path)) and found.inode[1] == known.inode[1]:
+        known = known._replace(inode=found.inode)
+    return KnownFile(path, name, known, *rest)

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from vppacc._backends.host import HostArray, from_dlpack, plain_array
 from vppacc._backends.interface import DeviceArray, Stream
+from vppacc._backends.scipy import scipy_for
 from vppacc._errors import UsageError
 from vppacc._files.inspecting import FileLike
 from vppacc._memory.arguments import ShapeLike, whole_number, whole_shape
@@ -21,6 +22,7 @@ from vppacc._memory.device import Device
 from vppacc._memory.registry import DeviceSpec, get_devices
 from vppacc._runtime import calls, file_ranges, joining, outputs
 from vppacc._runtime.buffer import Buffer
+from vppacc._runtime.calls import repeat
 from vppacc._runtime.engine import Engine
 from vppacc._runtime.future import Future
 from vppacc._runtime.iteration import Iteration
@@ -75,6 +77,17 @@ class _DefinedBySubclass:
 
 def _defined_by_subclass(method: F) -> F:
     return cast(F, _DefinedBySubclass(method))
+
+
+class _Derived:
+    """Like a property, but it leaves the name free for an attribute of the user's own."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter = getter
+        self.__doc__ = getter.__doc__
+
+    def __get__(self, accelerator: object, owner: type) -> Any:
+        return self if accelerator is None else self._getter(accelerator)
 
 
 class VPP_ACC:
@@ -210,6 +223,14 @@ class VPP_ACC:
         """The array library of `device`: `cupy` on a GPU, and `numpy` elsewhere."""
         return self.device._backend.xp
 
+    @_Derived
+    def scipy(self) -> ModuleType:
+        """To SciPy what `xp` is to NumPy: `cupyx.scipy` on a GPU, and `scipy` elsewhere.
+
+        Its submodules, such as `ndimage`, need no import. On the host, SciPy must be installed.
+        """
+        return scipy_for(self.xp)
+
     @property
     def stream(self) -> Stream:
         """The unit's stream. Outside `kernel` and `setup`, it raises `UsageError`."""
@@ -277,7 +298,8 @@ class VPP_ACC:
 
         Args:
             *iterables: One for each of the kernel's arguments. Their items are taken lazily, on
-                the calling thread, until the shortest ends.
+                the calling thread, until the shortest ends. For an argument that is the same in
+                every call, pass a `repeat`.
             **kwargs: They go to every call. Host arrays among them are copied now, and uploaded
                 once for each device, where they count as resident until the iterator ends. Each
                 job gets a copy of its own, made on the device; a resident buffer is never copied.
@@ -298,10 +320,12 @@ class VPP_ACC:
         """
         if not iterables:
             raise TypeError("map needs at least one iterable.")
-        keywords = self.__supervisor.open_calls().share(kwargs)
+        share = self.__supervisor.open_calls().share
+        keywords = share(kwargs)
+        columns = [repeat(share(it.value)) if type(it) is repeat else it for it in iterables]
         self.__engine.follow_caller()
         submit_one = partial(self.__supervisor.submit, self.__program())
-        items = zip(*iterables, strict=False)
+        items = zip(*columns, strict=False)
         return calls.in_order(submit_one, items, keywords, self.__engine.depth)
 
     # Anywhere

@@ -7,6 +7,7 @@ waits for a place and for memory as a send body would, and sends it the same way
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 import time
@@ -145,9 +146,9 @@ class Calls(Pipeline):
             if self.accepting:
                 self._copier.start(count, self.engine.start_worker)
 
-    def share(self, keywords: dict[str, Any]) -> Any:
-        """For `map`: the keywords, with each array on the device for as long as they last."""
-        return rebuild(self._share, keywords)
+    def share(self, value: Any) -> Any:
+        """For `map`: what every call gets, with each array on the device while that lasts."""
+        return rebuild(self._share, value)
 
     def _share(self, leaf: Any) -> Any:
         kind, value = classify(leaf)
@@ -299,6 +300,28 @@ class Calls(Pipeline):
             self.wind_up()
             movers = *self._copier.threads, *self.readers.threads, *self.writers.threads
             join_threads([sender, *movers])
+
+
+class repeat:
+    """An iterable for `map` that gives one value for ever. Its arrays are uploaded only once.
+
+    Args:
+        value: It is treated as a keyword of `map` is, and reaches the kernel by position.
+
+    Example:
+        >>> class Weigh(vpp.VPP_ACC):
+        ...     def kernel(self, weights, x):
+        ...         return int((weights * x).sum())
+        >>> with Weigh() as acc:
+        ...     list(acc.map(vpp.repeat(np.array([1, 10])), np.array([[1, 2], [3, 4]])))
+        [21, 43]
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.repeat(self.value)
 
 
 def in_order(

@@ -61,7 +61,7 @@ class Engine:
         streams = {key: name for lane in self.lanes for key, name in lane.stream_names().items()}
         self._subject = Subject(f"{self.name} on {where}", streams)
         cores = None if self.on_gpu else devices[0].processors
-        self._layout = Layout(len(self.lanes), len(self.units), self.depth, cores)
+        self._layout = Layout(len(self.lanes), len(self.units), self.depth, cores, memory_limit)
         self.budget = Budget(self.lanes, self.depth, memory_limit, self._subject)
         self.budget.begin(recorder := self.new_recorder(), ())
         recorder.end = recorder.start

@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     depth: int
     cores: int | None
     """How many the kernels share, if they run on the host."""
+    memory_limit: int | None = None
 
     def width(self, stage: str) -> int:
         """In how many places at once the stage must work to be full."""

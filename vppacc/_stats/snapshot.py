@@ -36,6 +36,7 @@ class Stats:
         stages: By name: send, read, upload, kernel, sync, download, write and receive.
         routes: The bytes of files that went by each route that ran: "gds", "direct" or "plain".
         advice: What is likeliest to make the run faster. The wording may change.
+        memory_limit: The accelerator's, in bytes, or `None`.
 
     Example:
         >>> table = str(acc.stats())
@@ -50,6 +51,7 @@ class Stats:
     stages: Mapping[str, StageStats]
     routes: Mapping[str, int]
     advice: str = ""
+    memory_limit: int | None = None
 
     @property
     def bytes_to_device(self) -> int:

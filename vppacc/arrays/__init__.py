@@ -3,8 +3,9 @@
 from vppacc.arrays._array import Array
 from vppacc.arrays._array import open as open
 from vppacc.arrays._block import Block
+from vppacc.arrays._jobs.mapping import map_blocks
+from vppacc.arrays._jobs.reducing import reduce
 from vppacc.arrays._joining import concatenate, stack
-from vppacc.arrays._mapping import map_blocks
 
 # `open` is left out, or `import *` would hide the built-in.
-__all__ = ["Array", "Block", "concatenate", "map_blocks", "stack"]
+__all__ = ["Array", "Block", "concatenate", "map_blocks", "reduce", "stack"]

@@ -16,6 +16,7 @@ from vppacc.arrays._composed.views import ViewSource
 from vppacc.arrays._opening import require_sense, source_for
 from vppacc.arrays._selection import Shape, select
 from vppacc.arrays._source import Route, Source
+from vppacc.arrays._tiles.layout import layout_of
 from vppacc.arrays._tiles.tiling import Halo, TileShape, Tiling
 
 
@@ -119,7 +120,7 @@ class Array:
             TypeError: A size is not a whole number.
             ValueError: A size is too small, or there are too many of them.
         """
-        return blocks_of(self._source, Tiling(self._source, shape, halo))
+        return blocks_of(self._source, Tiling(layout_of(self._source), shape, halo))
 
     def __repr__(self) -> str:
         return f"<Array {self.shape} of {self.dtype}. {self._source.route_in_words}>"

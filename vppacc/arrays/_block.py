@@ -15,8 +15,7 @@ from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for
 from vppacc.arrays._source import LoadedReading, Reading, Source, Unpacker
-from vppacc.arrays._tiles.bands import Cut
-from vppacc.arrays._tiles.cache import TileCache
+from vppacc.arrays._tiles.cache import TileCache, best_order
 from vppacc.arrays._tiles.cells import CellReading, Cells, selection_of
 from vppacc.arrays._tiles.tiling import Tiling
 
@@ -179,19 +178,22 @@ class Block(vpp.Loadable):
         return f"<Block {self.shape} of {self.dtype}>"
 
 
-def blocks_of(
-    source: Source, tiling: Tiling, watch: Watch | None = None
-) -> Generator[Block, None, None]:
-    """One pass over the tiles. With a `watch`, it is that of a whole job."""
-    is_whole_job, watch = watch is not None, watch or Watch(source)
-    # The caller's loop may write rows that it has yet to read, and must then get their new values.
-    is_cached = tiling.rereads and (is_whole_job or any(tiling.halo) or not watch.misses_writes)
-    cache = TileCache(source, tiling, may_follow_limit=is_whole_job) if is_cached else None
+def block_at(
+    source: Source, tiling: Tiling, position: Shape, watch: Watch, cache: TileCache | None
+) -> Block:
+    widened = selection_of(tiling.widened(position))
+    return Block(source, watch, widened, tiling.covered(position), cache)
+
+
+def blocks_of(source: Source, tiling: Tiling) -> Generator[Block, None, None]:
+    """One pass over the tiles, for a loop of the caller's."""
+    watch, order = Watch(source), best_order(tiling) if 0 not in source.shape else None
+    # The loop may write rows that it has yet to read, and must then get their new values.
+    is_cached = tiling.rereads and (any(tiling.halo) or not watch.misses_writes)
+    cache = TileCache(source, tiling, order) if order and is_cached else None
     try:
-        for position in (cache or tiling).positions():
-            widened = selection_of(tuple(map(Cut.widened, tiling.cuts, position)))
-            covered = tuple(map(Cut.covered, tiling.cuts, position))
-            yield Block(source, watch, widened, covered, cache)
+        for position in tiling.positions(order):
+            yield block_at(source, tiling, position, watch, cache)
     except GeneratorExit:
         if cache:
             cache.drop()

@@ -93,7 +93,7 @@ class Watch:
             yield
         finally:
             self.gate.close()
-        if len(self._places) > _PLACES_IN_TURN:
+        if len(self._places) > _PLACES_IN_TURN or not self._turn:  # others may have read it
             self._check_places(self._places)
         for snapshot in self._snapshots:
             if snapshot.any_changed():

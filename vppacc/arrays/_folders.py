@@ -66,6 +66,10 @@ class Snapshot:
         self._stamps = _stamps_of(folder, self._keys)
         self._next = 0
 
+    def sizes_and_times(self) -> list[object]:
+        """Those parts of the stamps that are the same on every machine."""
+        return [stamp and stamp[2:] for stamp in self._stamps]
+
     def any_changed(self) -> bool:
         return self._changed(range(len(self._keys)))
 
@@ -117,9 +121,9 @@ def _coordinates_of(numbers: range, grid: Shape) -> NDArray[np.int64]:
     return files
 
 
-def _stamps_of(folder: str, keys: list[str]) -> list[object]:
+def _stamps_of(folder: str, keys: list[str]) -> list[Any]:
     """As `stamp_of_file`, with little but the system call for each, and no walk to the folder."""
-    stamps: list[object] = [None] * len(keys)
+    stamps: list[Any] = [None] * len(keys)
     try:
         descriptor = os.open(folder, os.O_PATH)
     except OSError:

@@ -56,7 +56,7 @@ def source_for(
     name = "/".join(part for part in (name or "").split("/") if part not in ("", "."))
     if _is_remote(source):
         where = "The remote store"  # its URL may hold a password or a signature
-        _require("zarr", "remote", where)
+        require("zarr", "remote", where)
         from vppacc.arrays._zarr.opening import source_in_store
 
         stored = source_in_store(
@@ -84,7 +84,7 @@ def _path_in(text: str) -> str:
 def _source_at_path(path: str, name: str, routing: Routing) -> Source:
     status = os.stat(path)
     if has_zarr_metadata(path) or has_zarr_metadata(f"{path}/{name}"):
-        _require("zarr", "zarr", path)
+        require("zarr", "zarr", path)
         from vppacc.arrays._zarr.opening import opener_of_folder, source_in_store
 
         return source_in_store(opener_of_folder(path), path, name, routing)
@@ -94,7 +94,7 @@ def _source_at_path(path: str, name: str, routing: Routing) -> Source:
             raise ValueError(f"{path}: a .npy file is one array, with no name. Pass none.")
         return NpySource(path, routing)
     if signature == _HDF5:
-        _require("h5py", "hdf5", path)
+        require("h5py", "hdf5", path)
         from vppacc.arrays._hdf5.opening import variable_in_file
 
         return variable_in_file(path, name, routing)
@@ -120,11 +120,11 @@ def _signature_of(path: str, size: int) -> bytes:
         return first
 
 
-def _require(library: str, extra: str, where: str) -> None:
+def require(library: str, extra: str, where: str) -> None:
     try:
         importlib.import_module(library)
     except ModuleNotFoundError as error:
-        message = f"{where}: reading it needs {library}. Run: pip install 'vppacc[{extra}]'"
+        message = f"{where}: it needs {library}. Run: pip install 'vppacc[{extra}]'"
         raise ModuleNotFoundError(message, name=library) from error
 
 

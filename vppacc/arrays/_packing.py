@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,6 +144,9 @@ class PackedSource(Source):
         self.is_rescaled = packing.is_scaled or packing.stored != packed.dtype
         self.route, self.reason = packed.route, packed.reason
         self.whereabouts, self.dims, self.leads = packed.whereabouts, packed.dims, packed.leads
+
+    def made_of(self) -> tuple[object, Sequence[Source]]:
+        return self._packing, [self.packed]
 
     def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         packed, packing, count = self.packed, self._packing, math.prod(selection.counts)

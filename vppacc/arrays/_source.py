@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -91,6 +91,8 @@ class Source(ABC):
     """For a view, how much of the first chunk lies before each axis begins."""
     is_rescaled = False
     """Whether it gives other numbers than those that are stored."""
+    steps: Sequence[tuple[str | int, Any]] = ()
+    """What the bytes of its chunks went through, as its format names the codecs."""
 
     def __init__(self, shape: Any, dtype: np.dtype[Any], chunks: Shape | None = None) -> None:
         if dtype.hasobject:
@@ -112,6 +114,10 @@ class Source(ABC):
     @property
     def route_in_words(self) -> str:
         return f"{self.reason} {_ROUTES[self.route]}".strip()
+
+    def made_of(self) -> tuple[object, Sequence[Source]]:
+        """For a view: plain data that says how it is made, and the sources that it is made of."""
+        return None, ()
 
     @abstractmethod
     def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:

@@ -43,6 +43,9 @@ class MosaicSource(Source):
         bounds = [(axis.start, axis.stop) for part in parts for axis in part.place]
         self._starts, self._stops = np.reshape(bounds, (len(parts), len(shape), 2)).T
 
+    def made_of(self) -> tuple[object, Sequence[Source]]:
+        return (self.fill, [part.place for part in self.parts]), [p.source for p in self.parts]
+
     def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         is_near = np.ones(len(self.parts), bool)
         for axis, starts, stops in zip(selection.axes, self._starts, self._stops, strict=True):

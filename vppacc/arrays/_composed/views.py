@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,9 @@ class ViewSource(Source):
         first = (positions.start + (self._source.leads[origin] if self._source.leads else 0)) % size
         before, step = first if positions.step > 0 else size - 1 - first, abs(positions.step)
         return -(-size // step), before // step
+
+    def made_of(self) -> tuple[object, Sequence[Source]]:
+        return (self._origins, self._positions), [self._source]
 
     def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         pieces = list(self._pieces_of(selection))

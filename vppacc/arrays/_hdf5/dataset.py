@@ -48,8 +48,7 @@ class Hdf5Source(ChunkedSource):
         self.file_name = self._by_path.name if self._by_path else file.filename
         self._dataset_name = dataset.name
         # No object of h5py's own making is kept: freeing one on a unit's thread needs h5py's lock.
-        properties = dataset.id.get_create_plist()
-        self._filters = [*map(properties.get_filter, range(properties.get_nfilters()))]
+        self.steps = _filters_of(dataset)
         self._has_chunks = False
         self._index: _Index | None = None
         self._load_filters()
@@ -72,7 +71,7 @@ class Hdf5Source(ChunkedSource):
         self._load_filters()
 
     def _load_filters(self) -> None:
-        if not all(h5py.h5z.filter_avail(code) for code, *_ in self._filters):
+        if not all(h5py.h5z.filter_avail(code) for code, _ in self.steps):
             with contextlib.suppress(ImportError):  # then h5py will say what it lacks
                 importlib.import_module("hdf5plugin")
 
@@ -84,16 +83,10 @@ class Hdf5Source(ChunkedSource):
             raise LeftToLibrary("It is virtual.")
         if self._by_path and self._by_path.may_be_written:  # its name may come to mean another
             raise LeftToLibrary("This program is writing its file. Pass the dataset itself.")
-        if _needs_converting(dataset):
-            raise LeftToLibrary("HDF5 has to convert its items.")
-        if not self.chunks or not (self._filters or self._file):
+        encoding = encoding_of(dataset)
+        if not self.chunks or not (self.steps or self._file):
             raise LeftToLibrary("It is not compressed, and only HDF5 knows where it lies.")
-        properties = dataset.id.get_create_plist()
-        is_filled = properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER
-        has_fill = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
-        fill = dataset.fillvalue if is_filled and has_fill else None
-        steps = [(code, values) for code, _, values, _ in self._filters]
-        return Encoding(steps, dataset.dtype, fill)
+        return encoding
 
     def _find_extent(self) -> Extent | None:
         """Where a dataset without chunks lies."""
@@ -143,7 +136,7 @@ class Hdf5Source(ChunkedSource):
             # HDF5 can be told to leave edge chunks unfiltered, and does not mark them.
             entries = located.entries
             is_doubtful = (entries["size"] == self.chunk_bytes) & (entries["skipped"] == 0)
-            if self._filters and is_doubtful.any():
+            if self.steps and is_doubtful.any():
                 whole = np.floor_divide(self.shape, self.chunks or ())
                 if (chunks[entries["number"][is_doubtful]] >= whole).any():
                     raise LeftToLibrary
@@ -177,6 +170,23 @@ class Hdf5Source(ChunkedSource):
                 f"{self.file_name}: the index of the chunks of {self._dataset_name} is damaged: "
                 f"{error}"
             ) from error
+
+
+def encoding_of(dataset: h5py.Dataset) -> Encoding:
+    """Raises `LeftToLibrary`."""
+    if _needs_converting(dataset):
+        raise LeftToLibrary("HDF5 has to convert its items.")
+    properties = dataset.id.get_create_plist()
+    is_filled = properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER
+    has_fill = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    fill = dataset.fillvalue if is_filled and has_fill else None
+    return Encoding(_filters_of(dataset), dataset.dtype, fill)
+
+
+def _filters_of(dataset: h5py.Dataset) -> list[tuple[str | int, Any]]:
+    properties = dataset.id.get_create_plist()
+    filters = map(properties.get_filter, range(properties.get_nfilters()))
+    return [(code, values) for code, _, values, _ in filters]
 
 
 def _has_true_addresses(dataset: h5py.Dataset) -> bool:

@@ -17,7 +17,7 @@ USUAL_BYTES = 256 << 20
 LARGEST_BYTES = 1 << 30
 """The cache grows past its usual size only as far as it must, to read a chunk seldom enough."""
 
-_FEW_READS = 1.5
+FEW_READS = 1.5
 _SAMPLED_EDGES = 64
 
 
@@ -90,7 +90,7 @@ class Bands:
 
     @property
     def are_needed(self) -> bool:
-        return self.reads(self.single) > _FEW_READS
+        return self.reads(self.single) > FEW_READS
 
     def reads(self, band: Shape) -> float:
         return math.prod(map(Cut.reads, self._cuts, band))
@@ -118,7 +118,7 @@ class Bands:
         def cost(band: Shape) -> tuple[float, ...]:
             reads, nbytes = self.reads(band), self.nbytes(band)
             is_reordered = band not in _parts_of(self.whole)
-            return max(reads, _FEW_READS), max(nbytes, USUAL_BYTES), is_reordered, reads, nbytes
+            return max(reads, FEW_READS), max(nbytes, USUAL_BYTES), is_reordered, reads, nbytes
 
         fitting = (band for band in bands if self.nbytes(band) <= room)
         best = min(fitting, key=cost, default=self.single)
@@ -160,6 +160,11 @@ def positions_in(grid: Shape, band: Shape) -> Iterator[Shape]:
     for corner in _in_c_order([range(0, n, step) for n, step in zip(grid, band, strict=True)]):
         ends = zip(corner, band, grid, strict=True)
         yield from _in_c_order([range(start, min(start + step, n)) for start, step, n in ends])
+
+
+def turn_of(position: Shape, band: Shape) -> tuple[Shape, Shape]:
+    """What sorts positions as `positions_in` gives them."""
+    return tuple(n // count for n, count in zip(position, band, strict=True)), position
 
 
 def _in_c_order(axes: Sequence[range]) -> Iterator[Shape]:

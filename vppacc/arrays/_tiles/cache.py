@@ -10,27 +10,34 @@ from typing import Any, NamedTuple
 
 from vppacc.arrays._selection import Shape
 from vppacc.arrays._source import Source
-from vppacc.arrays._tiles.bands import LARGEST_BYTES, Bands, Cut, positions_in, sweep_of
+from vppacc.arrays._tiles.bands import LARGEST_BYTES, Cut, sweep_of, turn_of
 from vppacc.arrays._tiles.cells import Box, Cell, CellReading, Cells
 from vppacc.arrays._tiles.tiling import Tiling
 
 
+def best_order(tiling: Tiling, limit: int | None = None) -> Shape:
+    """The band in which its tiles should come. Only a halo is a reason to leave C order."""
+    bands = tiling.bands
+    return bands.best(_room_under(limit)) if tiling.rereads and any(tiling.halo) else bands.whole
+
+
+def _room_under(limit: int | None) -> int:
+    return LARGEST_BYTES if limit is None else min(LARGEST_BYTES, limit // 2)
+
+
 class TileCache:
-    """It expects the blocks in the order of `positions`, and keeps what the later ones need.
+    """It expects the blocks in bands of the shape `order`, and keeps what the later ones need.
 
     A block that comes out of turn is read by itself. The first block begins a new pass.
 
     Args:
-        may_follow_limit: Whether the order may depend on the first block's `memory_limit`. That is
-            so only if nobody sees the order, since two passes must otherwise have the same.
+        sharers: How many caches, with this one, must fit within the blocks' `memory_limit`.
     """
 
-    def __init__(self, source: Source, tiling: Tiling, may_follow_limit: bool) -> None:
-        self._source, self._cuts = source, tiling.cuts
-        self._bands = bands = Bands(tiling.cuts, source.dtype.itemsize)
-        self._may_follow_limit = may_follow_limit and any(tiling.halo)
-        self._order = bands.best(LARGEST_BYTES) if any(tiling.halo) else bands.whole
-        self._band = bands.single
+    def __init__(self, source: Source, tiling: Tiling, order: Shape, sharers: int = 1) -> None:
+        self._source, self._cuts, self._bands = source, tiling.cuts, tiling.bands
+        self._order, self._sharers = order, sharers
+        self._band = self._bands.single
         """The tiles that share cells. Under a limit, that may be a part of the order's band."""
         self._cells: Cells | None = None
         self._latest: tuple[Shape, Shape] | None = None
@@ -39,11 +46,6 @@ class TileCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a block that is sent to another process is read by itself
-
-    def positions(self) -> Iterator[Shape]:
-        yield (0,) * len(self._cuts)
-        self._may_follow_limit = False
-        yield from itertools.islice(positions_in(self._bands.whole, self._order), 1, None)
 
     def drop(self) -> None:
         """The pass is left early. A block or a traceback that is kept must not keep the cells."""
@@ -67,12 +69,9 @@ class TileCache:
             self._lock.release()
 
     def _cells_for(self, position: Shape, limit: int | None) -> Cells | None:
-        bands = self._bands
-        room = LARGEST_BYTES if limit is None else min(LARGEST_BYTES, limit // 2)
-        turn = tuple(n // count for n, count in zip(position, self._order, strict=True)), position
+        bands, room = self._bands, _room_under(limit and limit // self._sharers)
+        turn = turn_of(position, self._order)
         if self._latest is None or not any(position):
-            if self._may_follow_limit and room < LARGEST_BYTES:
-                self._order = bands.best(room)
             self._band = bands.best_within(self._order, room)
             self._cells = None if self._band == bands.single else Cells(bands.nbytes(self._band))
         elif turn <= self._latest:

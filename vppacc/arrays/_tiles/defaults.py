@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from vppacc.arrays._selection import Shape
 from vppacc.arrays._tiles.bands import replaced
+from vppacc.arrays._tiles.layout import Layout
 
 # From 32 MiB on, the C library never reuses memory. On `cpu`, the system would then have to clear
 # new pages for every array that a kernel makes of a block.
@@ -15,37 +17,84 @@ _MOST_BYTES = 256 << 20
 _THIN_HALO = 1 / 4  # of a tile's length
 
 
-def default_rows(shape: Shape, itemsize: int, chunks: Shape | None) -> int:
-    row_bytes = max(1, math.prod(shape[1:]) * itemsize)
-    whole_chunks_fit = chunks and chunks[0] * row_bytes <= _LARGEST_ROW_OF_CHUNKS
-    unit = chunks[0] if chunks and whole_chunks_fit else 1
-    return unit * max(1, round(_USUAL_BYTES / (unit * row_bytes)))
+class Wishes(NamedTuple):
+    """What a job's results ask of its blocks. A shape has a length for each axis of the blocks."""
+
+    whole_axes: frozenset[int] = frozenset()
+    """Those that are never cut."""
+    steps: Shape = ()
+    """Every length that is cut is a multiple of these, and so is every halo."""
+    chunks: Shape = ()
+    """Multiples of these make up whole chunks of the results."""
+    files: Shape = ()
+    """Likewise whole shards, or else chunks."""
+    needs_rows: bool = False
+    room: int = 1 << 62
+    """In bytes. Neither the usual size nor the results' chunks make a block larger than this."""
 
 
-def default_tile(
-    shape: Shape, itemsize: int, chunks: Shape | None, shards: Shape | None, halo: Shape
-) -> Shape:
+def default_tile(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:
     """Whole rows if a row of chunks fits, since a kernel may need them. Otherwise whole chunks."""
-    sizes = _Sizes(shape, itemsize, halo)
-    rows, unit = (default_rows(shape, itemsize, chunks), *shape[1:]), chunks or (1,) * len(shape)
+    if wishes.whole_axes:
+        return _across_whole_axes(layout, halo, wishes)
+    if not (shape := layout.shape):
+        return ()
+    sizes, unit = _Sizes(layout, halo, wishes.room), layout.chunks or (1,) * len(shape)
+    if wishes.needs_rows or _suits_rows(layout, halo):
+        aligned = sizes.aligned(unit, wishes, at_least=(1, *shape[1:]))
+        return sizes.rows_in(aligned[0]) if aligned else sizes.rows()
+    if aligned := sizes.aligned(unit, wishes, at_least=(1,) * len(shape)):
+        unit = aligned
+    elif layout.shards and sizes.with_halo(layout.shards) <= sizes.usual:
+        unit = layout.shards
+    unit = sizes.within_bound(tuple(map(min, unit, shape)))
+    return sizes.filled(sizes.outweighing_halo(unit), unit)
+
+
+def _suits_rows(layout: Layout, halo: Shape) -> bool:
+    """A kernel may rely on this, so nothing but the array and the halo decides it."""
+    shape, sizes = layout.shape, _Sizes(layout, halo, _MOST_BYTES)
+    rows, unit = sizes.rows(), layout.chunks or (1,) * len(shape)
     # Thin rows would be mostly halo, and a kernel with a halo on every side needs no whole rows.
     is_stencil = 2 * halo[0] > _THIN_HALO * rows[0] and all(
         width or length <= size for width, length, size in zip(halo, shape, unit, strict=True)
     )
     fitting = _LARGEST_ROW_OF_CHUNKS if is_stencil else _MOST_BYTES
-    if sizes.of((unit[0], *shape[1:])) <= fitting and sizes.with_halo(rows) <= _MOST_BYTES:
-        return rows[:1]
-    if shards and sizes.with_halo(shards) <= _USUAL_BYTES:
-        unit = shards
-    unit = sizes.within_bound(tuple(map(min, unit, shape)))
-    return sizes.filled(sizes.outweighing_halo(unit), unit)
+    return sizes.of((unit[0], *shape[1:])) <= fitting and sizes.with_halo(rows) <= _MOST_BYTES
+
+
+def _across_whole_axes(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:
+    """All that lies along those axes counts as one item of an array that lacks them."""
+    axes = [axis for axis in range(len(layout.shape)) if axis not in wishes.whole_axes]
+
+    def rest_of(lengths: Shape | None) -> Shape:
+        return tuple(lengths[axis] for axis in axes) if lengths else ()
+
+    itemsize = layout.itemsize * math.prod(max(1, layout.shape[n]) for n in wishes.whole_axes)
+    chunks = tuple(map(min, rest_of(layout.chunks), rest_of(layout.shape)))
+    while math.prod(chunks) * itemsize > _MOST_BYTES and math.prod(chunks) > 1:
+        axis = next(axis for axis, length in enumerate(chunks) if length > 1)
+        chunks = replaced(chunks, axis, -(-chunks[axis] // 2))
+    rest = Layout(rest_of(layout.shape), itemsize, chunks if all(chunks) else ())
+    wishes = wishes._replace(
+        whole_axes=frozenset(), chunks=rest_of(wishes.chunks), files=rest_of(wishes.files)
+    )
+    tile = dict(zip(axes, default_tile(rest, rest_of(halo), wishes), strict=True))
+    return tuple(tile.get(*pair) for pair in enumerate(layout.shape))
+
+
+def _common(one: Shape, other: Shape) -> Shape:
+    return tuple(map(math.lcm, one, other))
 
 
 class _Sizes:
     """Weighs the tiles of one array, and makes them larger or smaller."""
 
-    def __init__(self, shape: Shape, itemsize: int, halo: Shape) -> None:
-        self._shape, self._itemsize, self._halo = shape, itemsize, halo
+    def __init__(self, layout: Layout, halo: Shape, room: int) -> None:
+        self._shape, self._itemsize, self._chunks = layout.shape, layout.itemsize, layout.chunks
+        self._halo = halo
+        self.usual = min(_USUAL_BYTES, room)
+        self._modest, self._room = min(_LARGEST_ROW_OF_CHUNKS, room), min(_MOST_BYTES, room)
         # A tile that is shorter than its halo would be nearly all wasted work.
         self._shortest = tuple(max(1, width) for width in halo)
         self._bound = max(_MOST_BYTES, self.with_halo(self._shortest))
@@ -55,6 +104,29 @@ class _Sizes:
 
     def with_halo(self, tile: Shape) -> int:
         return self.of(tuple(n + 2 * halo for n, halo in zip(tile, self._halo, strict=True)))
+
+    def rows(self) -> Shape:
+        """In whole chunks, if a row of those is not too large."""
+        unit = self._chunks[0] if self._chunks else 1
+        return self.rows_in(unit if unit * self._row_bytes <= self._modest else 1)
+
+    def rows_in(self, unit: int) -> Shape:
+        return unit * max(1, round(self.usual / (unit * self._row_bytes))), *self._shape[1:]
+
+    @property
+    def _row_bytes(self) -> int:
+        return max(1, math.prod(self._shape[1:]) * self._itemsize)
+
+    def aligned(self, own: Shape, wishes: Wishes, at_least: Shape) -> Shape | None:
+        """The best unit that makes up whole chunks of the results, unless all are too large."""
+        if not wishes.chunks:
+            return None
+        modest = _common(wishes.files, own), wishes.files, _common(wishes.chunks, own)
+        for unit, most in [*((each, self._modest) for each in modest), (wishes.chunks, self._room)]:
+            unit = tuple(map(max, unit, at_least))
+            if self.of(unit) <= most and self.with_halo(unit) <= self._bound:
+                return unit
+        return None
 
     def within_bound(self, chunk: Shape) -> Shape:
         """A part of a chunk, if only its halo makes that too large."""
@@ -76,7 +148,7 @@ class _Sizes:
             step = unit[axis] * (1 + tile[axis] // unit[axis] // 8)
             larger = replaced(tile, axis, min(tile[axis] + step, self._shape[axis]))
             widening = self.with_halo(tile) / self.of(tile)
-            allowed = _USUAL_BYTES if widening <= 2 else self._bound
+            allowed = self.usual if widening <= 2 else self._bound
             if self.with_halo(larger) > allowed:
                 return tile
             tile = larger
@@ -85,7 +157,7 @@ class _Sizes:
         """It grows to the usual size along the last axes, where its items lie together."""
         for axis, length in reversed([*enumerate(self._shape)]):
             whole = replaced(tile, axis, length)
-            fitting = _USUAL_BYTES // (self.with_halo(whole) // length)
+            fitting = self.usual // (self.with_halo(whole) // length)
             if fitting < length:
                 fitting -= 2 * self._halo[axis]
                 return replaced(tile, axis, max(tile[axis], fitting - fitting % unit[axis]))

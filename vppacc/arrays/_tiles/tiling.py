@@ -8,49 +8,56 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from vppacc.arrays._folders import file_shape
 from vppacc.arrays._selection import Shape
-from vppacc.arrays._source import Source
 from vppacc.arrays._tiles.bands import Bands, Cut, positions_in
-from vppacc.arrays._tiles.defaults import default_tile
+from vppacc.arrays._tiles.defaults import Wishes, default_tile
+from vppacc.arrays._tiles.layout import Layout
 
 TileShape: TypeAlias = SupportsIndex | Sequence[SupportsIndex | None] | None
 Halo: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
+_NO_WISHES = Wishes()
+
 
 class Tiling:
-    def __init__(self, source: Source, tile: Any, halo: Halo) -> None:
-        shape, itemsize = source.shape, source.dtype.itemsize
-        chunks = source.chunks if len(source.chunks or ()) == len(shape) else None
-        self.halo = _checked_halo(len(shape), halo)
-        in_rows = bool(shape) and np.ndim(tile) == 0
+    def __init__(self, layout: Layout, tile: Any, halo: Halo, wishes: Wishes = _NO_WISHES) -> None:
+        shape = self.shape = layout.shape
+        steps = wishes.steps or (1,) * len(shape)
+        widths = _checked_halo(len(shape), halo)
+        self.halo = tuple(width + -width % step for width, step in zip(widths, steps, strict=True))
         if tile is None:
-            tile = shape and default_tile(shape, itemsize, chunks, _shards_of(source), self.halo)
-        self.tile = _checked_tile(shape, tile)
+            lengths = default_tile(layout, self.halo, wishes)
+            axes = zip(lengths, steps, shape, strict=True)
+            lengths = tuple(max(step, n - n % step) if n < end else n for n, step, end in axes)
+        else:
+            lengths = checked_tile(shape, tile)
+        self.tile = tuple(
+            max(1, length if axis in wishes.whole_axes or 0 in shape else lengths[axis])
+            for axis, length in enumerate(shape)
+        )
         # Rows count as cut even if one block has them all, so that a kernel which passes on a small
         # array does not fail on a large one.
-        self.cut_axes = [
-            axis
-            for axis, length in enumerate(shape)
-            if self.tile[axis] < length or (in_rows and axis == 0)
-        ]
-        grid = chunks or (1,) * len(shape), source.leads or (0,) * len(shape)
+        rows = [0] if np.ndim(tile) == 0 and 0 not in wishes.whole_axes else []
+        self.cut_axes = [n for n, length in enumerate(shape) if self.tile[n] < length or n in rows]
+        grid = layout.chunks or (1,) * len(shape), layout.leads or (0,) * len(shape)
         self.cuts = [*map(Cut, shape, self.tile, self.halo, *grid)]
-        self.rereads = bool(chunks and 0 not in shape and Bands(self.cuts, itemsize).are_needed)
+        self.bands = Bands(self.cuts, layout.itemsize)
+        self.rereads = bool(layout.chunks and 0 not in shape and self.bands.are_needed)
         """Whether its tiles, each by itself, would read a chunk notably more than once."""
 
-    def positions(self) -> Iterator[Shape]:
-        """Those of its tiles, in C order."""
-        grid = tuple(cut.tile_count for cut in self.cuts)
-        return positions_in(grid, tuple(max(1, count) for count in grid))
+    def covered(self, position: Shape) -> tuple[range, ...]:
+        return tuple(map(Cut.covered, self.cuts, position))
+
+    def widened(self, position: Shape) -> tuple[range, ...]:
+        return tuple(map(Cut.widened, self.cuts, position))
+
+    def positions(self, order: Shape | None = None) -> Iterator[Shape]:
+        """Those of its tiles: in bands of this shape, or else in C order."""
+        grid = self.bands.whole
+        return positions_in(grid, order or tuple(max(1, count) for count in grid))
 
 
-def _shards_of(source: Source) -> Shape | None:
-    array = source.whereabouts.zarr_arrays.get(source.whereabouts.own)
-    return file_shape(array) if array is not None and array.shape == source.shape else None
-
-
-def _checked_tile(shape: Shape, tile: Any) -> Shape:
+def checked_tile(shape: Shape, tile: Any) -> Shape:
     sizes = list(tile) if np.ndim(tile) else [tile]
     if len(sizes) > len(shape):
         raise ValueError(

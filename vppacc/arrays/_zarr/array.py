@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import zarr
 from numpy.typing import NDArray
 
+from vppacc._files.inspecting import absolute
 from vppacc._files.routes import Routing
 from vppacc.arrays._changes import changed
 from vppacc.arrays._chunked.cover import Integers
@@ -18,13 +20,12 @@ from vppacc.arrays._chunked.source import ChunkedSource, Encoding
 from vppacc.arrays._folders import file_shape, stamp_of_file
 from vppacc.arrays._places import has_zarr_metadata
 from vppacc.arrays._selection import Selection, Shape
+from vppacc.arrays._zarr.encoding import encoding_of
 from vppacc.arrays._zarr.remote.store import Remote
 from vppacc.arrays._zarr.remote.through_zarr import client_for, read_through_zarr
-from vppacc.arrays._zarr.shards import Sharding
 from vppacc.arrays._zarr.stores import Folder, Store
 
 _MOST_TRIES = 100  # work in place rewrites a file only once for each block that is under way
-_LITTLE_ENDIAN = "bytes", {"endian": "little"}
 
 
 class ZarrSource(ChunkedSource):
@@ -32,7 +33,7 @@ class ZarrSource(ChunkedSource):
         self._routing = routing
         self._folder = None
         if type(array.store) is zarr.storage.LocalStore:
-            self._folder = os.path.join(array.store.root, array.path)
+            self._folder = absolute(os.path.join(array.store.root, array.path))
         self._client = client_for(array.store)
         self._name = self._folder or str(array.store_path)
         if self._client:
@@ -44,6 +45,8 @@ class ZarrSource(ChunkedSource):
                 "items. Its metadata is damaged: get a new copy."
             )
         super().__init__(array)
+        with contextlib.suppress(LeftToLibrary):
+            self.steps = encoding_of(array)[0].steps
         self._require_folder()
 
     def _require_folder(self) -> None:
@@ -80,36 +83,15 @@ class ZarrSource(ChunkedSource):
         if self._folder is None and self._client is None:
             kind = type(self.array.store).__name__
             raise LeftToLibrary(f"Its store is a {kind}, not a folder or a server.")
-        if self._file_shape is None or (self.shape and not self.chunks):
+        encoding, self._sharding = encoding_of(self.array)
+        if self.shape and not self.chunks:
             raise LeftToLibrary("Its chunks are not all of one shape.")
         self._store: Store = (
             Remote(self._client, self.array, self.chunk_bytes)
             if self._client
             else Folder(self._name, self.array.metadata, self._routing)
         )
-        self._sharding = None
-        stored, fill, order = self.array.dtype, self.array.fill_value, None
-        if self.array.metadata.zarr_format == 2:
-            metadata = self.array.metadata.to_dict()
-            codecs = [*(metadata["filters"] or ()), *filter(None, [metadata["compressor"]])]
-            if fill is None:  # which for dates is not zero bytes
-                fill = self.array.metadata.dtype.default_scalar()
-            order = range(len(self.shape))[:: -1 if metadata["order"] == "F" else 1]
-            return Encoding([(codec["id"], codec) for codec in codecs], stored, fill, order)
-
-        codecs = _named([codec.to_dict() for codec in self.array.metadata.codecs])
-        if [name for name, _ in codecs] == ["sharding_indexed"]:
-            self._sharding = _sharding_of(self.array, codecs[0][1])
-            codecs = _named(codecs[0][1]["codecs"])
-        if codecs[0][0] == "transpose":
-            order = codecs.pop(0)[1]["order"]
-        if codecs[0][0] == "bytes":
-            is_big_endian = codecs.pop(0)[1].get("endian") == "big"
-            if not self.dtype.names:  # zarr stores records as their dtype has them
-                stored = self.dtype.newbyteorder(">" if is_big_endian else "<")
-            elif is_big_endian:
-                raise LeftToLibrary("Its records are marked as big-endian.")
-        return Encoding(codecs, stored, fill, order)
+        return encoding
 
     def _find_framing(self) -> Any:
         if self._client:
@@ -139,16 +121,3 @@ class ZarrSource(ChunkedSource):
             # Older versions of zarr lack this setting. Newer ones raise their own error.
             if not getattr(getattr(self.array, "config", None), "read_missing_chunks", True):
                 raise LeftToLibrary
-
-
-def _sharding_of(array: zarr.Array[Any], options: dict[str, Any]) -> Sharding:
-    codecs = _named(options["index_codecs"])
-    if codecs not in ([_LITTLE_ENDIAN], [_LITTLE_ENDIAN, ("crc32c", {})]) or not array.shape:
-        raise LeftToLibrary("The index of its shards is of an unusual kind.")
-    sizes = zip(array.shards or (), array.chunks, strict=True)
-    grid = tuple(shard // chunk for shard, chunk in sizes)
-    return Sharding(grid, len(codecs) > 1, options["index_location"] == "start")
-
-
-def _named(codecs: Sequence[dict[str, Any]]) -> list[tuple[str, Any]]:
-    return [(codec["name"], codec.get("configuration", {})) for codec in codecs]

@@ -24,7 +24,7 @@ class Sharding:
     """That of one array. `grid` is the number of chunks along each axis of a shard."""
 
     def __init__(self, grid: Shape, has_checksum: bool, is_at_start: bool) -> None:
-        self._grid = grid
+        self.grid = grid
         self._has_checksum = has_checksum
         self.is_at_start = is_at_start
         """Whether the index is the start of a shard, and not its end."""
@@ -33,8 +33,8 @@ class Sharding:
 
     def split(self, chunks: Integers) -> Iterator[tuple[Shape, Integers, Integers]]:
         """For each shard: its coordinates, its chunks' numbers, and their rows in its index."""
-        shards, inner = np.divmod(chunks, self._grid)
-        rows = np.ravel_multi_index(tuple(inner.T), self._grid)
+        shards, inner = np.divmod(chunks, self.grid)
+        rows = np.ravel_multi_index(tuple(inner.T), self.grid)
         order = np.lexsort(shards.T[::-1])
         ends = np.flatnonzero(np.diff(shards[order], axis=0).any(axis=1)) + 1
         for numbers in np.split(order, ends):
@@ -48,6 +48,14 @@ class Sharding:
         if self._has_checksum and google_crc32c.value(table) != int.from_bytes(checksum, "little"):
             raise Damage(number, "the checksum of its shard's index does not match")
         return np.frombuffer(index, "<u8", 2 * self.chunk_count).reshape(-1, 2)
+
+    def empty_index(self) -> NDArray[np.uint64]:
+        return np.full((self.chunk_count, 2), _ABSENT, "<u8")
+
+    def encode(self, index: NDArray[np.uint64]) -> bytes:
+        table = index.tobytes()
+        checksum: bytes = google_crc32c.value(table).to_bytes(_CHECKSUM_BYTES, "little")
+        return table + checksum * self._has_checksum
 
 
 class Indexes:

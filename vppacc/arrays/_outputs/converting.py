@@ -11,7 +11,10 @@ _ADDED_DTYPE = 2  # `dtype.isbuiltin` for bfloat16 and its kin
 
 
 def converted(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The same values with another dtype. Raises `ValueError` if one of them would change."""
+    """The same values with another dtype. Raises `ValueError` if one of them would change.
+
+    It takes CuPy's arrays too.
+    """
     if values.dtype == dtype or dtype.hasobject:
         return values
     if values.dtype.names or dtype.names:
@@ -60,6 +63,10 @@ def _is_kept(old: NDArray[Any], new: NDArray[Any]) -> Any:
         is_kept |= np.isnat(old)
     elif _family(old.dtype) == "number":
         is_kept &= new == old  # -3 becomes 65533 and then -3 again
+    # Where a cast saturates, as on a GPU, the largest integer would pass for the float above it.
+    for integers, floats in (old, new), (new, old):
+        if integers.dtype.kind in "iu" and _is_inexact(floats.dtype):
+            is_kept &= floats.real < float(np.iinfo(integers.dtype).max + 1)
     return is_kept
 
 

@@ -1,0 +1,1 @@
+"""Whole jobs: a kernel over all the blocks of some arrays."""

@@ -1,0 +1,98 @@
+"""Combining the results of `reduce` in pairs, on whichever unit has the second of a pair.
+
+The pairs are fixed: 0 with 1, 2 with 3, then those two with each other, and so on. So the bits do
+not depend on which job ends first or where it runs, no job waits for another, and the rounding
+error of a sum grows only with the logarithm of the number of blocks.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Combine: TypeAlias = "str | Callable[[Any, Any], Any] | Sequence[str | Callable[[Any, Any], Any]]"
+
+_UFUNCS = {"sum": "add", "min": "minimum", "max": "maximum"}
+
+
+class Node(NamedTuple):
+    """The results of `2 ** level` blocks in a row, or of those that are left at the end."""
+
+    tile: Hashable
+    """The part of the answer that they belong to."""
+    level: int
+    number: int
+
+
+class Pairs:
+    """Keeps each node until its partner comes.
+
+    Args:
+        count: Of the blocks for one tile.
+        top: The level at which nodes are given back. By default, there is only one on it.
+    """
+
+    def __init__(self, count: int, top: int | None = None) -> None:
+        self._count = count
+        self._top = (count - 1).bit_length() if top is None else top
+        self._waiting: dict[Node, Any] = {}
+        self._lock = threading.Lock()
+
+    def add(self, node: Node, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """Returns the value of the node at the top, if this has completed one; or else `None`."""
+        while node.level < self._top:
+            partner = node._replace(number=node.number ^ 1)
+            if partner.number << node.level < self._count:
+                with self._lock:
+                    if (other := self._waiting.pop(partner, None)) is None:
+                        self._waiting[node] = value
+                        return None
+                value = combine(other, value) if node.number & 1 else combine(value, other)
+            node = Node(node.tile, node.level + 1, node.number >> 1)
+        return value
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+
+class Combiner:
+    """What the caller's `combine` stands for."""
+
+    def __init__(self, combine: Combine) -> None:
+        self._steps: list[Any] = list(combine) if isinstance(combine, tuple | list) else [combine]
+        for step in self._steps or [None]:
+            if not callable(step) and not (isinstance(step, str) and step in _UFUNCS):
+                raise ValueError(
+                    f"combine is {combine!r}. Pass 'sum', 'min' or 'max', a tuple of those, or a "
+                    "function of two results. For a mean, return a sum and a count."
+                )
+        self._is_for_each = isinstance(combine, tuple | list)
+        self.is_function = callable(combine)
+
+    def require_suited(self, result: Any) -> None:
+        if self._is_for_each and len(listed(result)) != len(self._steps):
+            raise ValueError(
+                f"The kernel returned {len(listed(result))} arrays, and combine has "
+                f"{len(self._steps)} parts. Pass one for each."
+            )
+
+    def __call__(self, xp: Any, earlier: Any, later: Any) -> Any:
+        if self.is_function:
+            return self._steps[0](earlier, later)
+        firsts, seconds = listed(earlier), listed(later)
+        steps = self._steps if self._is_for_each else self._steps * len(firsts)
+        functions = [step if callable(step) else getattr(xp, _UFUNCS[step]) for step in steps]
+        pairs = zip(functions, firsts, seconds, strict=True)
+        return like(earlier, [function(first, second) for function, first, second in pairs])
+
+
+def listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def like(result: Any, arrays: list[Any]) -> Any:
+    """The arrays in the form of a result: one, a tuple, or a named tuple."""
+    if not isinstance(result, tuple | list):
+        return arrays[0]
+    return getattr(type(result), "_make", tuple)(arrays)

@@ -1,0 +1,141 @@
+"""Giving the kernel one block of each source, tile after tile."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import vppacc as vpp
+from vppacc._threads.interrupts import keeping_interrupts
+from vppacc.arrays._block import block_at
+from vppacc.arrays._changes import Watch
+from vppacc.arrays._jobs.inputs import Inputs
+from vppacc.arrays._selection import Shape, select
+from vppacc.arrays._source import Source
+from vppacc.arrays._tiles.cache import TileCache
+from vppacc.arrays._tiles.layout import layout_of
+from vppacc.arrays._tiles.tiling import Tiling
+
+
+class Feed:
+    """All that a job's kernel gets. It can be sent to a worker.
+
+    Args:
+        order: The shape of the bands in which the tiles come.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        tiling: Tiling,
+        order: Shape,
+        keywords: dict[str, Any],
+        with_position: bool = False,
+    ) -> None:
+        self.inputs, self.tiling, self.order = inputs, tiling, order
+        self._keywords, self._with_position = keywords, with_position
+        self._views = [_View(source, tiling) for source in inputs.sources]
+
+    def positions(self) -> Iterator[Shape]:
+        """An empty array has no tiles, but the kernel must still show what it gives."""
+        shape = self.inputs.shape
+        return iter([(0,) * len(shape)]) if 0 in shape else self.tiling.positions(self.order)
+
+    def results(
+        self,
+        acc: vpp.VPP_ACC,
+        watches: Sequence[Watch],
+        positions: Iterable[Shape],
+        part_for: Callable[[Shape], vpp.Storable],
+    ) -> contextlib.closing[Generator[Any, None, None]]:
+        """What each tile's part stores. The positions come in `order`, and may leave some out."""
+        return contextlib.closing(self._results(acc, watches, positions, part_for))
+
+    def _results(
+        self,
+        acc: vpp.VPP_ACC,
+        watches: Sequence[Watch],
+        positions: Iterable[Shape],
+        part_for: Callable[[Shape], vpp.Storable],
+    ) -> Generator[Any, None, None]:
+        keywords, slices = self._keywords, _Slices()
+        if self._with_position:
+            keywords = {**keywords, "position": slices}
+
+        def next_part(position: Shape) -> vpp.Storable:
+            widened = self.tiling.widened(position)
+            slices.latest = tuple(slice(axis.start, axis.stop) for axis in widened)
+            return part_for(position)
+
+        sharers = sum(view.tiling.rereads for view in self._views)
+        turns = iter(itertools.tee(positions, 1 + sum(not v.is_constant for v in self._views)))
+        with contextlib.ExitStack() as stack:
+            columns: list[Iterable[Any]] = []
+            for view, watch in zip(self._views, watches, strict=True):
+                if view.is_constant:
+                    columns.append(vpp.repeat(read_whole(view.source, watch)))
+                    continue
+                blocks = view.blocks(next(turns), watch, self.order, sharers)
+                columns.append(stack.enter_context(contextlib.closing(blocks)))
+            # Closing this cancels the calls that have not begun.
+            yield from acc.map(*columns, map(next_part, next(turns)), **keywords)
+
+
+class _View:
+    """One source's share of the tiles. Along an axis that it lacks, every tile has the same."""
+
+    def __init__(self, source: Source, whole: Tiling) -> None:
+        self.source = source
+        self._axes = slice(len(whole.shape) - len(source.shape), None)
+        self.tiling = Tiling(layout_of(source), whole.tile[self._axes], whole.halo[self._axes])
+        self._counts = self.tiling.bands.whole
+        self.is_constant = math.prod(self._counts) == 1 < math.prod(whole.bands.whole)
+
+    def blocks(
+        self, positions: Iterator[Shape], watch: Watch, order: Shape, sharers: int
+    ) -> Generator[vpp.Loadable, None, None]:
+        source, tiling, counts = self.source, self.tiling, self._counts
+        order = tuple(map(min, order[self._axes], counts))
+        cache = TileCache(source, tiling, order, sharers) if tiling.rereads else None
+        try:
+            for position in positions:
+                own = tuple(
+                    n * (count > 1) for n, count in zip(position[self._axes], counts, strict=True)
+                )
+                yield block_at(source, tiling, own, watch, cache)
+        except GeneratorExit:
+            if cache:
+                cache.drop()
+            raise
+
+
+class _Slices(vpp.Loadable):
+    """A keyword of `map` that differs from call to call. It is taken just after the items."""
+
+    nbytes = 0
+
+    def __init__(self, latest: tuple[slice, ...] = ()) -> None:
+        self.latest = latest
+
+    def for_one_call(self) -> _Slices:
+        return _Slices(self.latest)
+
+    def load(self, memory: NDArray[np.uint8]) -> None:
+        """It has no bytes."""
+
+    def unpack(self, data: Any, acc: Any) -> tuple[slice, ...]:
+        return self.latest
+
+
+def read_whole(source: Source, watch: Watch) -> NDArray[Any]:
+    items = np.empty(source.shape, source.dtype)
+    if items.nbytes:
+        with keeping_interrupts(), watch.reading(None):
+            source.read_into(select(source.shape, ...), items.reshape(-1).view(np.uint8))
+    return items

@@ -1,0 +1,63 @@
+"""What runs a job: an accelerator here, or one on each worker of a cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import vppacc as vpp
+from vppacc.arrays._changes import Watch
+from vppacc.arrays._jobs.inputs import Inputs
+from vppacc.arrays._places import Whereabouts
+
+_BLOCKS_UNDER_A_LIMIT = 8  # with their results, and beside a cache
+_LARGEST_ON_CPU = 64 << 20  # many cores each hold a few, and large ones leave their caches
+
+
+class Runner:
+    def __init__(self, acc: Any, client: Any) -> None:
+        self.acc, self.client = acc, client
+        self.memory_limit: int | None = None
+        self.has_own_memory = True
+        """Whether results are downloaded. For a cluster that is not known, and is assumed."""
+        if client is None:
+            if not isinstance(acc, vpp.VPP_ACC):
+                raise TypeError(f"acc is {acc!r}. Pass an accelerator, or its class and a client.")
+            self.memory_limit = acc.stats().memory_limit
+            self.has_own_memory = all(device.kind != "cpu" for device in acc.devices)
+        elif isinstance(acc, vpp.VPP_ACC) or not callable(acc):
+            raise TypeError(
+                "With a client, each worker makes its own accelerator. Pass the class, or a "
+                "functools.partial of it."
+            )
+        while isinstance(acc, functools.partial):
+            acc = acc.func
+        self.is_sequential = bool(getattr(acc, "SEQUENTIAL", False))
+        if client is not None and self.is_sequential:
+            raise ValueError("A SEQUENTIAL accelerator has one state. Leave out the client.")
+        self.name = str(getattr(acc, "__qualname__", type(acc).__qualname__))
+        """That of its class. The module is left out, since a script may be run or imported."""
+
+    @property
+    def room_for_a_block(self) -> int:
+        room = sys.maxsize if self.has_own_memory else _LARGEST_ON_CPU
+        return min(room, max(1, (self.memory_limit or sys.maxsize) // _BLOCKS_UNDER_A_LIMIT))
+
+
+@contextlib.contextmanager
+def watching(
+    inputs: Inputs, written: Sequence[Whereabouts] = (), has_halo: bool = False
+) -> Iterator[list[Watch]]:
+    """A watch on each source, for a whole job."""
+    # An object of an unknown class may be a source in disguise, which only a halo makes harmful.
+    has_stranger = not has_halo and not all(each.own.kind for each in written)
+    with contextlib.ExitStack() as stack:
+        watches = []
+        for source in inputs.sources:
+            watches.append(Watch(source, [place for each in written for place in each.places]))
+            may_be_in_place = has_stranger or any(map(source.whereabouts.meets, written))
+            stack.enter_context(watches[-1].whole_job(may_be_in_place))
+        yield watches
