@@ -118,8 +118,8 @@ extern "C" i64 apply(const Recipe* recipes, i64 recipe_count, const u8* source, 
   thread_local Workspace workspace;
   i64 at = 0;
   for (i64 i = 0; i < count && at != NO_ROOM; i++) {
-    const i64 size = ends[i] - starts[i];
-    sizes[i] = apply_all(recipes, recipe_count, source + starts[i], size, out + at, room, workspace);
+    sizes[i] = apply_all(recipes, recipe_count, source + starts[i], ends[i] - starts[i], out + at,
+                         room, workspace);
     at = sizes[i] == NO_ROOM ? NO_ROOM : at + sizes[i];
   }
   workspace.trim();

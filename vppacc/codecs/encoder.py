@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import vppacc as vpp
 from vppacc._kernel import HostCode
 from vppacc.codecs.codec import allocate
-from vppacc.codecs.framings.joining import Joiner
+from vppacc.codecs.framings.packing import Packer
 from vppacc.codecs.framings.plan import Plan
 from vppacc.codecs.recipes import Recipe
 from vppacc.codecs.shuffles import shuffle
@@ -54,9 +54,9 @@ class Encoder:
         """The stored bytes of some of the chunks, from what `start` gave, which they may view."""
         if len(started) == 1:
             return self._left_to_host.apply_to_rows(started[0], numbers)
-        joined, bounds = started
+        packed, bounds = started
         rows = np.array(numbers, np.int64)
-        return self._left_to_host.apply(joined, bounds[rows], bounds[rows + 1])
+        return self._left_to_host.apply(packed, bounds[rows], bounds[rows + 1])
 
     def device_bytes(self, count: int) -> int:
         """The most that `start` allocates for so many chunks, with its results."""
@@ -100,7 +100,7 @@ class _DeviceStages:
     def __init__(self, recipes: Sequence[Recipe]) -> None:
         first = itertools.takewhile(lambda recipe: recipe.plan.kind == Kind.SHUFFLE, recipes)
         self._shuffles = [_Shuffler(recipe.plan) for recipe in first]
-        self._joiner: Joiner | None = None
+        self._packer: Packer | None = None
         self._shuffle_of_blocks: _Shuffler | None = None
         self.left = list(recipes[len(self._shuffles) :])
         """What the host still has to do."""
@@ -110,7 +110,7 @@ class _DeviceStages:
     def _take_over(self, recipe: Recipe) -> None:
         plan, compressor = recipe.plan, recipe.compressor and recipe.compressor.on_device
         if compressor and (fitted := plan.with_streams_of_at_most(compressor.largest_stream)):
-            plan, self._joiner = fitted, Joiner(fitted, compressor)
+            plan, self._packer = fitted, Packer(fitted, compressor)
             del self.left[0]
         elif plan.shuffle:
             self.left[0] = recipe._replace(comes_shuffled=True)
@@ -118,14 +118,14 @@ class _DeviceStages:
             self._shuffle_of_blocks = _Shuffler(plan)
 
     def allocations(self, count: int) -> list[int]:
-        parts = *self._shuffles, self._shuffle_of_blocks, self._joiner
+        parts = *self._shuffles, self._shuffle_of_blocks, self._packer
         return [size for part in parts if part for size in part.allocations(count)]
 
     def apply(self, acc: vpp.VPP_ACC, chunks: Any) -> tuple[Any, ...]:
         for shuffler in self._shuffles:
             chunks = shuffler.apply(acc, chunks)
         shuffled = self._shuffle_of_blocks.apply(acc, chunks) if self._shuffle_of_blocks else chunks
-        return self._joiner.compress(acc, chunks, shuffled) if self._joiner else (shuffled,)
+        return self._packer.compress(acc, chunks, shuffled) if self._packer else (shuffled,)
 
 
 class _Shuffler:

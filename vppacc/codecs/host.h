@@ -11,6 +11,8 @@ using std::min;
 
 #include "common.cuh"
 
+constexpr i64 LINE = 64;  // of the cache; a vector that lies across two is slow to store
+
 // Decodes one stream, which may be any bytes at all, and never writes past its room. It returns the
 // number of bytes that it wrote, or BAD_BLOCK. Any number of threads may call it at once.
 typedef i64 (*Decoder)(const u8* stream, i64 size, u8* output, i64 room);

@@ -12,7 +12,8 @@ class Scratch {
   u8* of(i64 size) {
     if (size > room) {
       free(bytes);
-      room = (bytes = static_cast<u8*>(malloc(size))) ? size : 0;
+      bytes = static_cast<u8*>(aligned_alloc(LINE, (size + LINE - 1) / LINE * LINE));
+      room = bytes ? size : 0;
     }
     return bytes;
   }

@@ -22,7 +22,8 @@ __device__ inline i64 start_of_streams(const Chunk& chunk) {
 }
 
 __device__ inline void put_block_offset(const Chunk& chunk, i64 number, i64 offset, u8* out) {
-  if (chunk.layout == BLOSC) put_little_endian(out + chunk.header_size + SIZE_WORD * number, offset);
+  if (chunk.layout == BLOSC)
+    put_little_endian(out + chunk.header_size + SIZE_WORD * number, offset);
 }
 
 __device__ inline void put_size_word(const Chunk& chunk, i64 size, u8* at) {
@@ -35,7 +36,9 @@ __device__ inline bool stays_raw(const Chunk& chunk, i64 compressed_size, i64 ra
   return chunk.layout != BITSHUFFLE && compressed_size >= raw_size;
 }
 
-__device__ inline i64 size_if_stored(const Chunk& chunk) { return chunk.header_size + chunk.nbytes; }
+__device__ inline i64 size_if_stored(const Chunk& chunk) {
+  return chunk.header_size + chunk.nbytes;
+}
 
 // Blosc does the same with a whole chunk, whose bytes are then not shuffled either.
 __device__ inline bool must_be_stored(const Chunk& chunk, i64 size) {

@@ -89,13 +89,13 @@ class Plan(NamedTuple):
         return np.repeat(sizes // counts, counts)
 
     def with_streams_of_at_most(self, limit: int) -> Plan | None:
-        """A chunk carries its own block size, so Blosc's and plain LZ4's are ours to lower.
+        """A chunk carries its own block size, and Blosc takes the array's only as a hint.
 
-        That of bitshuffle is not: its user chose it, and it decides how the bits are shuffled.
+        The other framings keep theirs, since smaller blocks would compress worse than was asked.
         """
         if self.longest_stream <= limit:
             return self
-        if self.kind not in (Kind.BLOSC, Kind.PLAIN_LZ4):
+        if self.kind != Kind.BLOSC:
             return None
         step = 8 * self.item_size  # or Blosc would not shuffle the bits
         largest = min(self.block_size, limit * self.splits) // step * step

@@ -17,7 +17,7 @@ lz4_compress(const u8* __restrict__ source, i64 source_size, u8* scratch, i64 sl
   u8* slot = scratch + block * slot_size;
   u8* data = slot + 4;
 
-  u32 data_size = encode(in, size, data);
+  u32 data_size = encode<4>(in, size, data);
   __syncwarp();
   const bool stored = data_size >= size;
   if (stored) {

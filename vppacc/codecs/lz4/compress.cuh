@@ -219,8 +219,14 @@ __device__ inline bool is_sampled(u32 position) {
   return position * SHARE < SHARE;
 }
 
+// The table's entry for a position, from its first four or five bytes. `rest` follows `word`.
+template <u32 HASHED_BYTES> __device__ inline u32 hash_of(u32 word, WordReader rest) {
+  const u32 fifth_byte = HASHED_BYTES == 5 ? rest.next() & 0xff : 0;
+  return __umulhi(word * 2654435761u + fifth_byte * 2246822519u, TABLE_ENTRIES);
+}
+
 // Returns the size of the output, which is at most size + size / 255 + 16.
-__device__ inline u32 encode(const u8* in, u32 size, u8* out) {
+template <u32 HASHED_BYTES> __device__ inline u32 encode(const u8* in, u32 size, u8* out) {
   __shared__ u16 table[TABLE_ENTRIES];
   __shared__ Finding findings[WARP];
   const u32 lane = threadIdx.x;
@@ -234,7 +240,7 @@ __device__ inline u32 encode(const u8* in, u32 size, u8* out) {
     const u32 position = min(window + lane, size - LAST_MATCH);
     WordReader here(in + position);
     const u32 word = here.next();
-    const u32 hash = __umulhi(word * 2654435761u, TABLE_ENTRIES);
+    const u32 hash = hash_of<HASHED_BYTES>(word, here);
 
     // Twins are lanes with the same hash. Only the first of them reads or writes the table's entry,
     // so no two lanes race for one. Each of the others tries the twin before it.

@@ -10,7 +10,8 @@ lz4_compress_streams(const u8* __restrict__ source, i64 source_pitch,
                      i64* sizes) {
   const i64 chunk = blockIdx.x / count;
   const Row stream = streams[blockIdx.x % count];
-  const u32 size = encode(source + chunk * source_pitch + stream.start, stream.size(),
-                          target + chunk * target_pitch + stream.place);
+  const u8* in = source + chunk * source_pitch + stream.start;
+  // Small numbers have few different words, so a fifth byte leads to longer matches.
+  const u32 size = encode<5>(in, stream.size(), target + chunk * target_pitch + stream.place);
   if (threadIdx.x == 0) sizes[blockIdx.x] = size;
 }

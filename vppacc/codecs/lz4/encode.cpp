@@ -5,7 +5,8 @@
 extern "C" {
 int LZ4_compress_fast(const u8* input, u8* stream, int size, int room, int acceleration);
 int LZ4_sizeofStateHC();
-int LZ4_compress_HC_extStateHC(u8* state, const u8* input, u8* stream, int size, int room, int level);
+int LZ4_compress_HC_extStateHC(u8* state, const u8* input, u8* stream, int size, int room,
+                               int level);
 
 // Its level is liblz4's acceleration.
 i64 encode_lz4(const u8* input, i64 size, u8* stream, Settings settings) {

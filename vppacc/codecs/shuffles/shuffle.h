@@ -1,5 +1,6 @@
 // Shuffles a block, on one core. Like unshuffle.h, it leaves the vector code to the compiler.
 
+#include "../host.h"
 #include "block.cuh"
 #include "transpose.h"
 
@@ -17,7 +18,6 @@ static void deal(const u8* in, i64 count, i64 length, u8* rows) {
   if (count == 8) return deal_fixed<8>(in, length, rows);
   if (count == 16) return deal_fixed<16>(in, length, rows);
   // Rows may share a set of the cache, so each gets a whole line before the next has its turn.
-  constexpr i64 LINE = 64;
   for (i64 first = 0; first < length; first += LINE)
     for (i64 row = 0; row < count; row++)
       for (i64 i = first; i < min(first + LINE, length); i++)

@@ -2,6 +2,7 @@
 //
 // There are no intrinsics here: the loops are of the kinds that compilers turn into vector code.
 
+#include "../host.h"
 #include "block.cuh"
 #include "transpose.h"
 

@@ -44,7 +44,7 @@ __device__ inline void copy_together(u8* __restrict__ to, const u8* __restrict__
 }
 
 // A thread block of any size moves one stream. Chunk n lies from `bounds[n]` to `bounds[n + 1]`.
-extern "C" __global__ void join_streams(const Plan* __restrict__ plan,
+extern "C" __global__ void pack_streams(const Plan* __restrict__ plan,
                                         const Row* __restrict__ streams, u32 count,
                                         const i64* __restrict__ sizes,
                                         const i64* __restrict__ places,
@@ -68,6 +68,7 @@ extern "C" __global__ void join_streams(const Plan* __restrict__ plan,
     if (i % chunk.streams == 0) put_block_offset(chunk, i / chunk.streams, at, out);
     if (entry.word_size) put_size_word(chunk, entry.size, out + at);
   }
-  const u8* from = entry.is_raw ? shuffled + raw_start : slots + number * slots_pitch + stream.place;
+  const u8* from =
+      entry.is_raw ? shuffled + raw_start : slots + number * slots_pitch + stream.place;
   copy_together(out + at + entry.word_size, from, entry.size);
 }

@@ -13,12 +13,12 @@ from vppacc._kernel import kernel_beside
 from vppacc.codecs.codec import DeviceCompressor, allocate
 from vppacc.codecs.framings.plan import Plan
 
-_WARP, _JOINING_THREADS = 32, 128
+_WARP, _PACKING_THREADS = 32, 128
 _WORD = np.dtype(np.int64).itemsize
 _MOST_AROUND_STREAM = 8  # its size, and in Blosc the offset of its block
 
 
-class Joiner:
+class Packer:
     """That of one array's chunks, whose streams are all short enough for the compressor."""
 
     def __init__(self, plan: Plan, compressor: DeviceCompressor) -> None:
@@ -62,11 +62,11 @@ class Joiner:
         )
         _kernel("place_streams")(count, _WARP, (*tables, chunk_sizes))
         bounds_here = np.cumsum([0, *chunk_sizes.tolist()])
-        bounds, joined = xp.asarray(bounds_here), allocate(acc, int(bounds_here[-1]))
-        arguments = *tables, bounds, chunks, shuffled, slots, self._slot_bytes, joined
-        _kernel("join_streams")(sizes.size, _JOINING_THREADS, arguments)
-        return joined, bounds
+        bounds, packed = xp.asarray(bounds_here), allocate(acc, int(bounds_here[-1]))
+        arguments = *tables, bounds, chunks, shuffled, slots, self._slot_bytes, packed
+        _kernel("pack_streams")(sizes.size, _PACKING_THREADS, arguments)
+        return packed, bounds
 
 
 def _kernel(name: str) -> vpp.Kernel:
-    return kernel_beside(__file__, "join_streams.cu", name)
+    return kernel_beside(__file__, "pack_streams.cu", name)
