@@ -2,7 +2,8 @@ import gc
 
 import pytest
 
-from tests.arrays.kit import Bytes
+from tests.arrays.kit import Bytes, Call
+from vppacc import arrays
 
 
 @pytest.fixture
@@ -16,6 +17,24 @@ def device(device):
 def acc(device):
     with Bytes(device) as acc:
         yield acc
+
+
+def _mapping_on(device):
+    with Call(device) as acc:
+        yield lambda function, *args, **kwargs: arrays.map_blocks(
+            acc, *args, function=function, **kwargs
+        )
+
+
+@pytest.fixture
+def run(device):
+    """`map_blocks` with a function in the accelerator's place."""
+    yield from _mapping_on(device)
+
+
+@pytest.fixture
+def on_cpu():
+    yield from _mapping_on("cpu")
 
 
 @pytest.fixture

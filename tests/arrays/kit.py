@@ -1,5 +1,6 @@
 """Writing arrays with their own libraries, and comparing a kernel's blocks with theirs."""
 
+import sys
 import warnings
 
 import numpy as np
@@ -21,6 +22,15 @@ class Bytes(vpp.VPP_ACC):
 class Apply(vpp.VPP_ACC):
     def kernel(self, block, function, **kwargs):
         return function(block, **kwargs)
+
+
+class Call(vpp.VPP_ACC):
+    def kernel(self, *blocks, function, **kwargs):
+        return function(*blocks, **kwargs)
+
+
+def library_of(array):
+    return sys.modules[type(array).__module__.partition(".")[0]]
 
 
 def as_array(result):
@@ -129,3 +139,13 @@ def write_zarr(path, items, chunks, version=3, part=(), blosc=(), **options):
         )
         array[part] = items[part]
         return zarr.open_array(path, mode="r+")
+
+
+def read_zarr(path):
+    return np.asarray(pytest.importorskip("zarr").open_array(path, mode="r")[...])
+
+
+def files_in(folder):
+    """The bytes of each, by its name within the folder."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

@@ -1,6 +1,7 @@
-"""A Gaussian filter with a halo over a zstd Zarr volume, on `cpu`, against Dask's `map_overlap`."""
+"""Filters with a halo from zstd Zarr to zstd Zarr, on `cpu`, against Dask's `map_overlap`."""
 
 import math
+import shutil
 import sys
 import time
 from functools import partial
@@ -10,39 +11,53 @@ from unittest import mock
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.array_codecs import ZSTD, volume
+from tests.benchmarks.array_codecs import WITH_ZARRS, ZSTD, volume
 from tests.benchmarks.harness import ON_CPU, Figure, benchmark, peak_mib, require
 from vppacc import arrays
 
-HALO = 4  # the reach of the filter
+
+def gaussian(items):
+    return require("scipy.ndimage").gaussian_filter(items, sigma=1, radius=4)
 
 
-def smooth(items):
-    return require("scipy.ndimage").gaussian_filter(items, sigma=1, radius=HALO)
+def dilation(items):
+    """The greatest of each item and its six neighbours."""
+    greatest = items.copy()
+    for axis in range(items.ndim):
+        out, shifted = np.moveaxis(greatest, axis, 0), np.moveaxis(items, axis, 0)
+        np.maximum(out[1:], shifted[:-1], out=out[1:])
+        np.maximum(out[:-1], shifted[1:], out=out[:-1])
+    return greatest
 
 
-class Smooth(vpp.VPP_ACC):
-    kernel = staticmethod(smooth)
+FILTERS = {"gaussian": (gaussian, 4), "dilation": (dilation, 1)}  # each with its reach
+# Dask's tasks as multiples of a chunk, and whether zarrs does its coding.
+DASK_SETTINGS = [(width, with_zarrs) for width in (1, 2) for with_zarrs in (False, True)]
 
 
-def in_chunks(stored, out):
-    by_default(stored, out, stored.chunks)
+class Filter(vpp.VPP_ACC):
+    def kernel(self, block, name):
+        return FILTERS[name][0](block)
 
 
-def by_default(source, out, shape=None):
-    with Smooth("cpu") as acc:
-        arrays.map_blocks(acc, source, out, shape, halo=HALO)
+def ours(name, source, out):
+    with Filter("cpu") as acc:
+        arrays.map_blocks(acc, source, out, halo=FILTERS[name][1], name=name)
 
 
-def by_dask(stored, out):
-    lazy = require("dask.array").from_zarr(stored)
-    lazy.map_overlap(smooth, depth=HALO, boundary="none", dtype=lazy.dtype).store(out, lock=False)
+def by_dask(name, source, out, width, with_zarrs):
+    zarr, (function, reach), width = require("zarr"), FILTERS[name], int(width)
+    with zarr.config.set(WITH_ZARRS if int(with_zarrs) else {}):
+        stored = zarr.open_array(source, mode="r")
+        rows, *sides = stored.chunks
+        options = {"shape": stored.shape, "dtype": stored.dtype, "chunks": stored.chunks}
+        target = zarr.create_array(out, compressors=ZSTD, **options)
+        lazy = require("dask.array").from_zarr(stored, chunks=(rows, *(width * n for n in sides)))
+        filtered = lazy.map_overlap(function, depth=reach, boundary="none", dtype=lazy.dtype)
+        filtered.store(target, lock=False)
 
 
-OURS = {"blocks of one chunk": in_chunks, "default blocks": by_default}
-
-
-def write_volume(bench, path, part, repeats=1):
+def write_volume(bench, path, part=..., repeats=1):
     items = volume(bench)[part]
     chunks = bench.size((64, 256, 256), toy=(10, 10, 10))
     options = {"dtype": items.dtype, "chunks": chunks, "compressors": ZSTD}
@@ -52,59 +67,70 @@ def write_volume(bench, path, part, repeats=1):
     return stored
 
 
-def reads_per_chunk(stored, shape, out):
+def reads_per_chunk(name, stored, out):
     array = arrays.open(stored)
     with mock.patch.object(array._source, "plan", wraps=array._source.plan) as plan:
-        by_default(array, out, shape)
+        ours(name, array, out)
     touched = sum(call.args[0].count_chunks(stored.chunks) for call in plan.call_args_list)
     return touched / math.prod(stored.cdata_shape)
 
 
-def in_a_process(job, stored, *out):
-    """Its seconds, and its peak in MiB. Without a path to write, it fills a NumPy array."""
-    program = f"from {__name__} import main; main()"
-    command = sys.executable, "-c", program, job.__name__, stored.store.root, *out
+def in_a_process(job, *args):
+    """Its seconds, and its peak in MiB."""
+    program = f"import sys; from {__name__} import *; {job.__name__}(*sys.argv[1:])"
     start = time.perf_counter()
-    peak = peak_mib(*command, cwd=Path(__file__).parents[2], **ON_CPU)
+    peak = peak_mib(sys.executable, "-c", program, *args, cwd=Path(__file__).parents[2], **ON_CPU)
     return time.perf_counter() - start, peak
 
 
-def main():
-    job, path, *out = sys.argv[1:]
-    stored = require("zarr").open_array(path, mode="r")
-    globals()[job](stored, out[0] if out else np.empty(stored.shape, stored.dtype))
+def remove(path):
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def figures_for(bench, name, source, stored):
+    out, expected = bench.folder / "out.zarr", FILTERS[name][0](stored[...])
+    jobs = {"ours": partial(ours, name, source, out)}
+    jobs |= {str(each): partial(by_dask, name, source, out, *each) for each in DASK_SETTINGS}
+    for who, job in jobs.items():
+        remove(out), job()
+        assert np.array_equal(require("zarr").open_array(out)[...], expected), f"{who} is wrong"
+    seconds = bench.race(3, partial(remove, out), **jobs)
+    best = min(DASK_SETTINGS, key=lambda each: seconds[str(each)])
+    detail = ", ".join(f"{who} {taken:.2f} s" for who, taken in seconds.items())
+    ratio = seconds[str(best)] / seconds["ours"]
+    yield Figure(f"{name}, speed against Dask's best", ratio, at_least=1.3, detail=detail)
+
+    peaks = {}
+    for each in bench.size(DASK_SETTINGS, toy=[best]):
+        remove(out)
+        peaks[each] = in_a_process(by_dask, name, source, out, *map(int, each))[1]
+    remove(out)
+    peak = in_a_process(ours, name, source, out)[1]
+    detail = f"{peak:,.0f} MiB against {min(peaks.values()):,.0f}; its quickest {peaks[best]:,.0f}"
+    ratio = peak / min(peaks.values())
+    yield Figure(f"{name}, peak memory against Dask's least", ratio, at_most=1, detail=detail)
+    remove(out)
+    yield Figure(f"{name}, reads of a chunk", reads_per_chunk(name, stored, out), at_most=1.5)
 
 
 @benchmark
 def halo_filter(bench):
-    stored = write_volume(bench, bench.folder / "volume.zarr", np.s_[:128])
-    jobs = {**OURS, "Dask": by_dask}
-    outs = {name: np.zeros(stored.shape, stored.dtype) for name in jobs}
-    seconds = bench.race(3, **{name: partial(jobs[name], stored, outs[name]) for name in jobs})
-    expected = smooth(stored[...])
-    for name, out in outs.items():
-        assert np.array_equal(out, expected), f"{name} gave a wrong result"
-    _, dasks_peak = in_a_process(by_dask, stored)
-    for (name, job), shape in zip(OURS.items(), (stored.chunks, None), strict=True):
-        reads = reads_per_chunk(stored, shape, outs[name])
-        yield Figure(f"{name}, reads of a chunk", reads, at_most=1.5)
-        detail = f"{seconds[name]:.2f} s against {seconds['Dask']:.2f}"
-        yield Figure(f"{name}, speed against Dask", seconds["Dask"] / seconds[name], detail=detail)
-        detail = f"Dask {dasks_peak:,.0f}; each with the result of {expected.nbytes >> 20}"
-        yield Figure(f"{name}, peak memory", in_a_process(job, stored)[1], "MiB", detail=detail)
+    require("zarrs")
+    stored = write_volume(bench, source := bench.folder / "volume.zarr")
+    for name in bench.size(FILTERS, toy=["dilation"]):
+        yield from figures_for(bench, name, source, stored)
 
 
 @benchmark
 def halo_filter_at_ten_times(bench):
-    require("scipy")
-    out, runs = bench.folder / "out.npy", []
+    out, runs = bench.folder / "out.zarr", []
     for repeats in 1, 10:
-        # The smaller has four layers of chunks, since with fewer the cache would never be full.
-        stored = write_volume(bench, bench.folder / f"{repeats}.zarr", np.s_[..., :512], repeats)
-        runs.append(in_a_process(in_chunks, stored, out))
-        last = np.load(out, mmap_mode="r")[-HALO:]
-        assert np.array_equal(last, smooth(stored[-2 * HALO :])[HALO:]), "a wrong result"
-        out.unlink()
+        source = bench.folder / f"{repeats}.zarr"
+        stored = write_volume(bench, source, repeats=repeats)
+        runs.append(in_a_process(ours, "dilation", source, out))
+        last = require("zarr").open_array(out)[-4:]
+        assert np.array_equal(last, dilation(stored[-5:])[1:]), "a wrong result"
+        remove(out), remove(source)
     (seconds, peak), (more_seconds, larger_peak) = runs
     detail = f"{more_seconds:.1f} s against {seconds:.1f}"
     yield Figure("time", more_seconds / seconds, at_most=10, detail=detail)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +20,9 @@ class Total(vpp.VPP_ACC):
         return block.sum(axis=0, dtype=np.float64)
 
 
-def write_days(bench, count):
+def write_days(bench, count, shape):
     """Each has its own packing, as a download from an archive has."""
-    shape, rng = bench.size((24, 181, 360), toy=(2, 3, 4)), np.random.default_rng(0)
+    shape, rng = bench.size(shape, toy=(2, 3, 4)), np.random.default_rng(0)
     field = 2000 * np.cos(np.linspace(-1.5, 1.5, shape[1]))[:, None] + rng.normal(0, 20, shape)
     paths = [bench.folder / f"{day:04}.nc" for day in range(count)]
     netcdf = require("netCDF4")
@@ -40,12 +41,40 @@ def write_days(bench, count):
 def our_mean(paths):
     days = arrays.concatenate([arrays.open(path, "t2m") for path in paths])
     with Total("cpu") as acc:
-        return sum(acc.map(days.iter_blocks())) / len(days)
+        return arrays.reduce(acc, days, "sum", axis=0) / len(days)
 
 
-def xarrays_mean(paths):
-    with require("xarray").open_mfdataset(paths, combine="nested", concat_dim="t") as days:
+def with_dask(paths, **options):
+    """The mean of a chunk for each file, or for each time."""
+    xarray = require("xarray")
+    with xarray.open_mfdataset(paths, combine="nested", concat_dim="t", **options) as days:
         return days["t2m"].mean("t", skipna=False).values
+
+
+def without_dask(paths):
+    total, count = 0, 0
+    for path in paths:
+        with require("xarray").open_dataset(path, create_default_indexes=False) as day:
+            total, count = total + day["t2m"].sum("t", skipna=False).values, count + day.sizes["t"]
+    return total / count
+
+
+MEANS = {
+    "ours": our_mean,
+    "xarray": without_dask,
+    "with Dask, by files": partial(with_dask, chunks={"t": -1}),
+    "with Dask, by chunks": with_dask,
+}
+
+
+def race_means(bench, what, paths, **others):
+    expected = our_mean(paths)
+    for mean in MEANS.values():
+        np.testing.assert_allclose(mean(paths), expected, rtol=1e-12)
+    seconds = bench.race(3, **{name: partial(MEANS[name], paths) for name in MEANS}, **others)
+    detail = ", ".join(f"{name} {seconds[name]:.2f} s" for name in MEANS)
+    ratio = min(seconds[name] for name in MEANS if name != "ours") / seconds["ours"]
+    return Figure(f"{what}, against xarray's best", ratio, at_least=1.5, detail=detail), seconds
 
 
 def peak_for(folder, count):
@@ -58,19 +87,14 @@ def peak_for(folder, count):
 @benchmark
 def many_netcdf_files(bench):
     require("h5py"), require("dask")
-    paths, means = write_days(bench, bench.size(1000, toy=10)), {}
-    few = paths[: len(paths) // 10]
+    paths = write_days(bench, bench.size(10, toy=2), (24, 721, 1440))
+    yield race_means(bench, "10 files of 24 x 721 x 1440", paths)[0]
+    paths = write_days(bench, bench.size(1000, toy=10), (24, 181, 360))
+    few, Total.most_descriptors = paths[: len(paths) // 10], 0
     our_mean(paths)
     yield Figure("most descriptors in the process", Total.most_descriptors, "", at_most=199)
-    seconds = bench.race(
-        3,
-        ours=lambda: means.update(ours=our_mean(few)),
-        peer=lambda: means.update(peer=xarrays_mean(few)),
-        more=lambda: our_mean(paths),
-    )
-    np.testing.assert_allclose(means["ours"], means["peer"], rtol=1e-12)
-    detail = f"{seconds['ours']:.2f} s against {seconds['peer']:.2f}"
-    yield Figure("speed against xarray with Dask", seconds["peer"] / seconds["ours"], detail=detail)
+    figure, seconds = race_means(bench, "100 of 24 x 181 x 360", few, more=partial(our_mean, paths))
+    yield figure
     yield Figure("time for ten times the files", seconds["more"] / seconds["ours"], at_most=10)
     peak, larger = (peak_for(bench.folder, len(each)) for each in (few, paths))
     yield Figure("peak memory for them", larger / peak, at_most=10, detail=f"{larger:.0f} MiB")

@@ -74,6 +74,10 @@ class Workshop:
         if os.path.lexists(old) and not os.path.lexists(self._output):
             os.rename(old, self._output)
 
+    def names(self) -> list[str]:
+        """What has been put in it, if it exists."""
+        return [*{*os.listdir(self.path)} - {_LOCK}] if os.path.lexists(self.path) else []
+
     def clear(self) -> None:
         """Folders go first, so that a file which says what they are outlasts them."""
         with os.scandir(self.path) as listing:

@@ -298,8 +298,8 @@ class Calls(Pipeline):
             self._inbox.put(None)
             self._copier.stop()
             self.wind_up()
-            movers = *self._copier.threads, *self.readers.threads, *self.writers.threads
-            join_threads([sender, *movers])
+            movers = self._copier, self.readers, self.writers, self.packers
+            join_threads([sender, *(thread for each in movers for thread in each.threads)])
 
 
 class repeat:

@@ -262,12 +262,13 @@ class Call(Job):
     def end(self, result: Any, error: BaseException | None) -> None:
         if error is not None:
             self.pipeline.fail(self.iteration, error, "kernel")
+        storable = self.arguments.storable
         self.arguments.drop()
         if self._to_store:
-            self._count_result(result)
-            self._to_store.put(result)
+            self._pass_on([storable, result])
         else:
             self.result = result
+        del storable
         self.pipeline.end_task(self.iteration)
 
     # With a `Storable`
@@ -281,10 +282,41 @@ class Call(Job):
         self.pipeline.add_write(self.iteration, Storable, partial(self._store, [storable], results))
         self._to_store = results
 
-    def _count_result(self, result: Any) -> None:
+    def _pass_on(self, held: list[Any]) -> None:
+        """The `Storable` and its result come in a list, so that they are let go in time."""
+        if type(held[0]).pack_on_host is not Storable.pack_on_host and self._is_wanted(held[1]):
+            self._count_result(held[1], at_least=self._stored_nbytes)
+            try:
+                return self.pipeline.packers.put(partial(self._pack_on_host, held))
+            except BaseException as error:  # no thread could be started
+                self.pipeline.fail(self.iteration, error, "write")
+        return self._line_up(held)
+
+    @ranged(lambda call, _: ("write", call.index))
+    def _pack_on_host(self, held: list[Any]) -> None:
+        begin = perf_counter()
+        try:
+            held[1] = held[0].pack_on_host(held[1]) if self._is_wanted(held[1]) else NOT_RUN
+            self.iteration.recorder.write.add(begin, perf_counter(), self.index)
+        except BaseException as error:
+            self.pipeline.fail(self.iteration, error, "write")
+        self._line_up(held)
+
+    def _line_up(self, held: list[Any]) -> None:
+        assert self._to_store
+        del held[0]
+        self._count_result(held[0])
+        self._to_store.put(held.pop())
+
+    def _is_wanted(self, result: Any) -> bool:
+        is_dropped = self.iteration.doomed or self.interest.lost or self.is_cancelled
+        return result is not NOT_RUN and not is_dropped
+
+    def _count_result(self, result: Any, at_least: int = 0) -> None:
         if result is not NOT_RUN and not self.iteration.doomed:
             try:
-                self.iteration.recount(self._stored_nbytes, found := _bytes_in(result))
+                found = max(at_least, _bytes_in(result))
+                self.iteration.recount(self._stored_nbytes, found)
                 self._stored_nbytes = found
             except BaseException as error:
                 self.pipeline.fail(self.iteration, error, "download")
@@ -292,9 +324,8 @@ class Call(Job):
     def _store(self, holder: list[Storable], results: SimpleQueue[Any]) -> bool:
         """The `Storable` comes in a list, so that it can be let go before the call ends."""
         iteration, storable, result = self.iteration, holder.pop(), results.get()
-        is_wanted = not (iteration.doomed or self.interest.lost or self.is_cancelled)
         try:
-            if result is not NOT_RUN and is_wanted:
+            if self._is_wanted(result):
                 self._write(storable, result)
         except BaseException as error:
             self.pipeline.fail(iteration, error, "write")

@@ -8,6 +8,7 @@ here. The budget's lock guards them, and is never held over the user's code or a
 from __future__ import annotations
 
 import math
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -116,6 +117,7 @@ class Pipeline(ABC):
         self.files = FileTable()
         self.readers = Workers("reader", _MOST_READERS, engine.start_worker)
         self.writers = Workers("writer", _MOST_WRITERS, engine.start_worker)
+        self.packers = Workers("packer", len(os.sched_getaffinity(0)), engine.start_worker)
         self._pools: dict[tuple[int, np.dtype[Any]], BufferPool] = {}
         self._senders_bell: Bell = SimpleQueue()
         self.budget.begin(self.recorder, self.live)
@@ -133,6 +135,7 @@ class Pipeline(ABC):
         """Once no iteration is left, or will come: let the threads end."""
         self.readers.stop()
         self.writers.stop()
+        self.packers.stop()
 
     # What runs and calls do differently
 

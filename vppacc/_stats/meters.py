@@ -207,6 +207,7 @@ class Recorder:
             peak_bytes=self.peak_bytes,
             stages=stages,
             routes=routes,
+            units=self._layout.units,
             memory_limit=self._layout.memory_limit,
         )
         advice = advise(stats, efforts, self._layout, self.waited_for_memory)

@@ -36,6 +36,7 @@ class Stats:
         stages: By name: send, read, upload, kernel, sync, download, write and receive.
         routes: The bytes of files that went by each route that ran: "gds", "direct" or "plain".
         advice: What is likeliest to make the run faster. The wording may change.
+        units: How many compute units the accelerator has, on all its devices.
         memory_limit: The accelerator's, in bytes, or `None`.
 
     Example:
@@ -51,6 +52,7 @@ class Stats:
     stages: Mapping[str, StageStats]
     routes: Mapping[str, int]
     advice: str = ""
+    units: int = 1
     memory_limit: int | None = None
 
     @property

@@ -98,12 +98,13 @@ class Storable(ABC):
     """An argument of `submit` or `map` that sends the call's result to storage.
 
     It is the counterpart of `Loadable`. The kernel does not get it, and returns its result as
-    usual. The runtime has `pack` prepare that on the device, downloads it, and gives it to `store`
-    on a writer's thread. The caller gets what `store` returns. A call takes one, among its
-    positional arguments. The object is not copied, so leave it unchanged until its call has ended.
+    usual. The runtime has `pack` prepare that on the device, downloads it, and gives it to
+    `pack_on_host` and `store` on the writers' threads. The caller gets what `store` returns. A call
+    takes one, among its positional arguments. The object is not copied, so leave it unchanged until
+    its call has ended.
 
     Attributes:
-        nbytes: The most bytes that the arrays from `pack` will have. Set it, or make it a property.
+        nbytes: The most bytes that the packed arrays will have. Set it, or make it a property.
             Under a `memory_limit` it is read when the call's turn has come, and that much room is
             kept for the result. The default, `None`, means that it is not known yet: the call then
             runs alone under a limit.
@@ -137,6 +138,20 @@ class Storable(ABC):
             Anything that a kernel may return, such as compressed bytes. By default, `result`.
         """
         return result
+
+    def pack_on_host(self, data: Any) -> Any:
+        """Go on with that after the download, as by compressing. It counts as the `write` stage.
+
+        Unlike `store`, it runs for several calls at once and in any order, on up to a thread for
+        each core.
+
+        Args:
+            data: As for `store`.
+
+        Returns:
+            What `store` gets in its place. By default, `data`.
+        """
+        return data
 
     @abstractmethod
     def store(self, data: Any) -> object:

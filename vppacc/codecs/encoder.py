@@ -39,6 +39,8 @@ class Encoder:
         self._on_host, self._left_to_host = _HostStages(recipes), _HostStages(self._on_device.left)
         self.starts_on_device = self._on_device.left != list(recipes)
         """Whether `start` has something to do."""
+        self.most_stored = max([chunk_bytes, *(recipe.room for recipe in recipes)])
+        """No chunk is stored in more bytes than this."""
 
     def encode(self, chunks: Bytes) -> list[Bytes]:
         """The stored bytes of each row, made on this thread and without the GIL."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Sequence
 
 import h5py
@@ -15,13 +16,21 @@ from vppacc.arrays._chunked.sink import Sink
 from vppacc.arrays._handle import Handle
 from vppacc.arrays._hdf5.dataset import encoding_of
 
+_CHECKSUM_BYTES = 4
+
 
 class DatasetSink(Sink):
     def __init__(self, handle: Handle) -> None:
         """It is called during a turn of the handle."""
         self._handle, dataset = handle, handle.array
         self.encoding, self._chunks = encoding_of(dataset), dataset.chunks
-        self._chunk_bytes = int(np.prod(self._chunks)) * dataset.dtype.itemsize
+        # A codec is skipped where it would not shrink a chunk. A chunk that replaces one of the
+        # same size would keep that mark.
+        codes = [code for code, _ in self.encoding.steps]
+        has_codec = bool({*codes} - {h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32})
+        checksums = _CHECKSUM_BYTES * codes.count(h5py.h5z.FILTER_FLETCHER32)
+        nbytes = math.prod(self._chunks) * dataset.dtype.itemsize
+        self._size_if_skipped = nbytes + checksums if has_codec else None
         if _chunk_options(dataset):
             raise LeftToLibrary("It leaves the chunks at its edges unfiltered.")
 
@@ -29,10 +38,8 @@ class DatasetSink(Sink):
         with self._handle.turn():
             write = self._handle.array.id.write_direct_chunk
             for corner, data in zip((chunks * self._chunks).tolist(), stored, strict=True):
-                # A chunk that replaces one of the same size keeps that one's list of skipped
-                # filters, and a filter is skipped where it would not shrink a chunk.
-                if len(data) == self._chunk_bytes:
-                    write(corner, b"\0" * (1 + (len(data) == 1)))
+                if len(data) == self._size_if_skipped:
+                    write(corner, bytes(len(data) + 1))
                 write(corner, data)
 
 

@@ -5,35 +5,37 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
+from vppacc.arrays._jobs.runner import Runner
 from vppacc.arrays._jobs.shaping import Shaping
 from vppacc.arrays._outputs.boxes import Box, shape_of, slices_of
-from vppacc.arrays._outputs.targets import Kind, Packed, Target, kind_mismatch
+from vppacc.arrays._outputs.targets import Encoded, Kind, Packed, Target, kind_mismatch
 from vppacc.arrays._selection import Shape
 from vppacc.arrays._tiles.tiling import Tiling
 from vppacc.arrays._turns import Gate
 
-_PACKED = object()  # marks a plain tuple, since the runtime looks into no class of ours for arrays
+Placed: TypeAlias = tuple[Kind, Box, Any]
+"""A result without its halo, after the kind of the whole and its place in that."""
 
 
 class Assembly:
-    """The parts are written in the order in which they were asked for, and none after a failure.
-
-    Args:
-        is_on_device: Whether the kernel's results lie in memory of the device's own.
-    """
+    """The parts are written in the order in which they were asked for, and none after a failure."""
 
     def __init__(
-        self, shaping: Shaping, tiling: Tiling, targets: Sequence[Target], is_on_device: bool
+        self, shaping: Shaping, tiling: Tiling, targets: Sequence[Target], runner: Runner
     ) -> None:
         self._shaping, self._tiling, self._targets = shaping, tiling, targets
-        self._is_on_device = is_on_device
+        self._is_on_device = runner.has_own_memory
         self.needs_callers_thread = any(target.needs_callers_thread for target in targets)
+        self._part: type[Part] = Part
+        if any(target.chunks for target in targets):
+            on_host = _EncodedInJob if runner.has_every_core else _EncodedByWriters
+            self._part = _BegunOnDevice if runner.has_own_memory else on_host
         self.kinds: list[Kind | None] = [None] * len(targets)
         """For each target, once a result has shown it."""
         self.gate = Gate()
@@ -42,7 +44,7 @@ class Assembly:
 
     def part_for(self, position: Shape) -> Part:
         self._begun += 1
-        return Part(self, position, self._begun - 1)
+        return self._part(self, position, self._begun - 1)
 
     def lacks(self, position: Shape) -> bool:
         """False if an earlier call has written all that this tile would."""
@@ -70,42 +72,44 @@ class Assembly:
         return place_of(covered, kind.shape), place_of(widened, kind.shape)
 
     def pack(self, position: Shape, returned: Any, acc: Any) -> Any:
-        """On the tile's unit."""
-        if not self._is_on_device:
-            return returned
+        """On the tile's unit, if that has memory of its own."""
         results = self._listed(returned)
         for number, (target, result) in enumerate(zip(self._targets, results, strict=True)):
             if target.chunks and type(result) is acc.xp.ndarray:
-                kind = self._kind_of(number, position, result)
-                place, widened = self._places(position, kind)
+                kind, place, items = self._placed(number, position, result)
                 with self.gate.passing():
-                    items = result[slices_of(place, widened) or ...]
-                    packed = target.pack(kind, place, items, acc) if items.size else None
-                results[number] = (_PACKED, packed.parts) if packed else result
+                    if all(place) and (packed := target.pack(kind, place, items, acc)):
+                        results[number] = _marked(packed)
         return tuple(results)
 
-    def checked(self, position: Shape, returned: Any) -> list[Any]:
-        """On the host: a NumPy array or a `Packed` for each target."""
+    def encode(self, position: Shape, returned: Any) -> Any:
+        """On the host, for several tiles at once."""
         results = self._listed(returned)
-        for number, result in enumerate(results):
-            if type(result) is tuple and result[:1] and result[0] is _PACKED:
-                results[number] = Packed(result[1])
-                continue
-            if not isinstance(result, np.ndarray | np.generic) or result.dtype.hasobject:
-                raise TypeError(
-                    f"The kernel returned a {type(result).__name__}. For map_blocks, return one "
-                    "array of numbers for each out, without vpp.on_device."
-                )
-            self._kind_of(number, position, result)
-            results[number] = np.asanyarray(result)
-        return results
+        for number, target in enumerate(self._targets):
+            if target.chunks:
+                kind, place, items = self._placed(number, position, _on_host(results[number]))
+                with self.gate.passing():
+                    if all(place) and (encoded := target.encode(kind, place, items)):
+                        results[number] = _marked(encoded)
+        return tuple(results)
+
+    def placed(self, position: Shape, returned: Any) -> list[Placed]:
+        results = map(_on_host, self._listed(returned))
+        return [self._placed(number, position, result) for number, result in enumerate(results)]
+
+    def _placed(self, number: int, position: Shape, result: Any) -> Placed:
+        is_array = not isinstance(result, Packed | Encoded)
+        kind = self._kind_of(number, position, result) if is_array else self.kinds[number]
+        assert kind
+        place, widened = self._places(position, kind)
+        return kind, place, result[slices_of(place, widened) or ...] if is_array else result
 
     def _listed(self, returned: Any) -> list[Any]:
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(results) != len(self._targets):
             raise ValueError(
-                f"The kernel returned {len(results)} of them, and out has {len(self._targets)} "
-                "arrays. Return one array for each out, and pass several as a tuple."
+                f"The kernel's results number {len(results)}, and the outs {len(self._targets)}. "
+                "Return one array for each out, and pass several outs as a tuple."
             )
         return results
 
@@ -120,23 +124,39 @@ class Assembly:
             raise kind_mismatch(found, kind)
         return kind
 
-    def write(self, turn: int, position: Shape, results: list[Any]) -> None:
+    def write(self, turn: int, results: list[Placed]) -> None:
         if turn != self._written:  # an earlier block has failed, and the job is about to
             return
         with self.gate.passing():
-            # Whatever one target refuses, it does so before any is written.
-            writes = []
-            for target, kind, result in zip(self._targets, self.kinds, results, strict=True):
-                assert kind
+            writes = []  # whatever one target refuses, it does so before any is written
+            for target, (kind, place, items) in zip(self._targets, results, strict=True):
                 target.begin(kind)
-                place, widened = self._places(position, kind)
-                if not isinstance(result, Packed):
-                    result = target.prepare(result[slices_of(place, widened) or ...])
-                writes.append((target, place, result))
-            for target, place, items in writes:
+                prepared = items if isinstance(items, Encoded) else target.prepare(items)
+                writes.append((target, place, prepared))
+            for target, place, prepared in writes:
                 if all(place):
-                    target.write(place, items)
+                    target.write(place, prepared)
         self._written += 1
+
+
+def _marked(result: Packed | Encoded) -> tuple[Any, ...]:
+    """The runtime downloads and counts the arrays in a plain tuple, but in no class of ours."""
+    return type(result), result.parts
+
+
+def _on_host(result: Any) -> Any:
+    if (
+        type(result) is tuple
+        and len(result) == 2
+        and any(result[0] is k for k in (Packed, Encoded))
+    ):
+        return result[0](result[1])
+    if not isinstance(result, np.ndarray | np.generic) or result.dtype.hasobject:
+        raise TypeError(
+            f"The kernel returned a {type(result).__name__}. For map_blocks, return one array of "
+            "numbers for each out, without vpp.on_device."
+        )
+    return np.asanyarray(result)
 
 
 class Part(vpp.Storable):
@@ -145,17 +165,14 @@ class Part(vpp.Storable):
     def __init__(self, assembly: Assembly, position: Shape, turn: int) -> None:
         self.position = position
         self._assembly, self._turn = assembly, turn
-        self._unwritten: list[list[Any]] = []
+        self._unwritten: list[list[Placed]] = []
 
     @property
     def nbytes(self) -> int | None:
         return self._assembly.nbytes_at(self.position)
 
-    def pack(self, result: Any, acc: Any) -> Any:
-        return self._assembly.pack(self.position, result, acc)
-
     def store(self, data: Any) -> Part:
-        self._unwritten.append(self._assembly.checked(self.position, data))
+        self._unwritten.append(self._assembly.placed(self.position, data))
         if not self._assembly.needs_callers_thread:
             self.finish()
         return self
@@ -164,4 +181,21 @@ class Part(vpp.Storable):
         """Write them, unless that has been done."""
         if self._unwritten:
             with keeping_interrupts():
-                self._assembly.write(self._turn, self.position, self._unwritten.pop())
+                self._assembly.write(self._turn, self._unwritten.pop())
+
+
+class _EncodedByWriters(Part):
+    def pack_on_host(self, data: Any) -> Any:
+        return self._assembly.encode(self.position, data)
+
+
+class _BegunOnDevice(_EncodedByWriters):
+    def pack(self, result: Any, acc: Any) -> Any:
+        return self._assembly.pack(self.position, result, acc)
+
+
+class _EncodedInJob(Part):
+    """Where the units are the cores, other threads would add nothing but results that wait."""
+
+    def pack(self, result: Any, acc: Any) -> Any:
+        return self._assembly.encode(self.position, result)

@@ -22,6 +22,9 @@ from vppacc.arrays._selection import Shape
 from vppacc.arrays._tiles.defaults import Wishes
 from vppacc.arrays._tiles.tiling import Halo, TileShape, Tiling
 
+# Encoding takes so long that Python's share does not show, and each stage holds a few blocks.
+_ENCODED_ON_CPU = 10 << 20
+
 
 def map_blocks(
     acc: Any,
@@ -133,7 +136,7 @@ def map_blocks(
             map_on_cluster(runner, feed, shaping, targets, wishes.files, report)
             return
         feed = Feed(inputs, tiling, order_for(tiling, group, limit), kwargs, with_position)
-        assembly = Assembly(shaping, tiling, targets, runner.has_own_memory)
+        assembly = Assembly(shaping, tiling, targets, runner)
         stack.callback(assembly.gate.close)
         last_first = shaping.is_rounded(tiling) and _takes_any_order(targets, runner)
         for positions in _passes(feed, last_first):
@@ -163,7 +166,10 @@ def _wishes_of(shaping: Shaping, targets: Sequence[Target], runner: Runner) -> W
     chunked = [target for target in targets if target.chunks]
     wishes = shaping.wishes([each.chunks for each in chunked], [each.files for each in chunked])
     needs_rows = not all(target.takes_tiles for target in targets)
-    return wishes._replace(needs_rows=needs_rows, room=runner.room_for_a_block)
+    wishes = wishes._replace(needs_rows=needs_rows, room=runner.room_for_a_block)
+    return (
+        wishes._replace(enough=_ENCODED_ON_CPU) if chunked and not runner.has_own_memory else wishes
+    )
 
 
 def _takes_any_order(targets: Sequence[Target], runner: Runner) -> bool:

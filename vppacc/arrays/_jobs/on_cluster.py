@@ -135,7 +135,7 @@ def map_on_cluster(
     work.arrays = [target.array for target in targets]
     if 0 in inputs.shape and all(target.shape and 0 in target.shape for target in targets):
         return
-    lacks = Assembly(shaping, tiling, targets, is_on_device=False).lacks
+    lacks = Assembly(shaping, tiling, targets, runner).lacks
 
     def lacking() -> Iterator[tuple[Shape, list[Shape]]]:
         counts = tuple(
@@ -215,7 +215,7 @@ class _Work:
             for target in targets:
                 stack.callback(target.close)
             watches = stack.enter_context(watching_on_worker(feed.inputs))
-            assembly = Assembly(self.shaping, feed.tiling, targets, runner.has_own_memory)
+            assembly = Assembly(self.shaping, feed.tiling, targets, runner)
             stack.callback(assembly.gate.close)
             with feed.results(acc, watches, positions, assembly.part_for) as parts:
                 for part in parts:

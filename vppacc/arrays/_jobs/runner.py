@@ -23,11 +23,14 @@ class Runner:
         self.memory_limit: int | None = None
         self.has_own_memory = True
         """Whether results are downloaded. For a cluster that is not known, and is assumed."""
+        self.has_every_core = False
+        """Whether there is a unit on each of the host's cores."""
         if client is None:
             if not isinstance(acc, vpp.VPP_ACC):
                 raise TypeError(f"acc is {acc!r}. Pass an accelerator, or its class and a client.")
-            self.memory_limit = acc.stats().memory_limit
+            self.memory_limit = (stats := acc.stats()).memory_limit
             self.has_own_memory = all(device.kind != "cpu" for device in acc.devices)
+            self.has_every_core = not self.has_own_memory and stats.units >= acc.device.processors
         elif isinstance(acc, vpp.VPP_ACC) or not callable(acc):
             raise TypeError(
                 "With a client, each worker makes its own accelerator. Pass the class, or a "

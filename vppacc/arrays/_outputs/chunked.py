@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from vppacc.arrays._handle import Handle
 from vppacc.arrays._outputs.boxes import Box, cells_in, rounded_out, shares_of, slices_of
 from vppacc.arrays._outputs.converting import converted
 from vppacc.arrays._outputs.leftovers import Leftovers
-from vppacc.arrays._outputs.targets import ArrayTarget, Kind, Packed
+from vppacc.arrays._outputs.targets import ArrayTarget, Encoded, Kind, Packed
 from vppacc.arrays._selection import Shape
 from vppacc.codecs.encoder import Encoder
 
@@ -23,10 +24,13 @@ _WAVE = 2 << 20  # enough that Python's share does not show, and little enough t
 
 
 class Spare(NamedTuple):
-    """Where the parts of unfinished chunks wait: see `Leftovers`."""
+    """The room that a target may take, besides the results."""
 
-    room: int
+    on_device: int
+    """In bytes, for encoding one result."""
+    on_host: int
     folder: str | None
+    """Both are for the parts of unfinished chunks: see `Leftovers`."""
 
 
 class GatheringTarget(ArrayTarget):
@@ -36,7 +40,7 @@ class GatheringTarget(ArrayTarget):
         super().__init__(handle)
         self.chunks, self.files = chunks, files
         assert self.shape is not None and self.dtype is not None
-        self._leftovers = Leftovers(self.shape, self.dtype, self._cell, *spare)
+        self._leftovers = Leftovers(self.shape, self.dtype, self._cell, spare.on_host, spare.folder)
 
     @property
     def _cell(self) -> Shape:
@@ -63,7 +67,7 @@ class EncodingTarget(GatheringTarget):
         self, handle: Handle, chunks: Shape, files: Shape, spare: Spare, sink: Sink, by: Encoder
     ) -> None:
         super().__init__(handle, chunks, files, spare)
-        self._sink, self._encoder = sink, by
+        self._sink, self._encoder, self._spare = sink, by, spare
         self._chunk_bytes = math.prod(chunks) * self.dtype.itemsize
 
     @property
@@ -71,15 +75,26 @@ class EncodingTarget(GatheringTarget):
         return self.chunks
 
     def room_for(self, kind: Kind, place: Box, nbytes: int, is_on_device: bool) -> int:
-        count = math.prod(-(-len(n) // size) for n, size in zip(place, self.chunks, strict=True))
         if is_on_device and self._is_for_device(kind, place):
-            return nbytes + count * self._chunk_bytes + self._encoder.device_bytes(count)
-        return nbytes + count * self._chunk_bytes  # chunks that do not shrink are held too
+            return nbytes + self._device_bytes(place)
+        is_encoded = self._is_whole(place)  # and then the chunks take the result's place
+        return max(nbytes, is_encoded * self._count(place) * self._encoder.most_stored)
+
+    def _count(self, place: Box) -> int:
+        return math.prod(-(-len(n) // size) for n, size in zip(place, self.chunks, strict=True))
+
+    def _device_bytes(self, place: Box) -> int:
+        count = self._count(place)
+        return count * self._chunk_bytes + self._encoder.device_bytes(count)
+
+    def _is_whole(self, place: Box) -> bool:
+        return place == rounded_out(place, self.chunks, self.shape)
 
     def _is_for_device(self, kind: Kind, place: Box) -> bool:
         return (
             self._encoder.starts_on_device
-            and place == rounded_out(place, self.chunks, self.shape)
+            and self._is_whole(place)
+            and self._device_bytes(place) <= self._spare.on_device
             and all(map(_is_plain_number, (kind.dtype, self.dtype, self._sink.encoding.dtype)))
         )
 
@@ -90,30 +105,29 @@ class EncodingTarget(GatheringTarget):
         chunks = self._in_chunks(acc.xp, converted(items, self.dtype))
         return Packed(self._encoder.start(acc, chunks))
 
-    def write(self, place: Box, items: Any) -> None:
-        if not isinstance(items, Packed):
-            return super().write(place, items)
-        numbers = range(len(cells_in(place, self.chunks)))
-        step = max(1, _WAVE // self._chunk_bytes)
-        waves = [numbers[first : first + step] for first in numbers[::step]]
-        return self._write_waves(place, waves, lambda wave: self._encoder.finish(items.parts, wave))
+    def encode(self, kind: Kind, place: Box, items: Any) -> Encoded | None:
+        if isinstance(items, Packed):
+            numbers = range(self._count(place))
+            step = max(1, _WAVE // self._chunk_bytes)
+            waves = [numbers[first : first + step] for first in numbers[::step]]
+            return _in_waves(partial(self._encoder.finish, items.parts), waves)
+        self.begin(kind)
+        return self._encoded(place, self.prepare(items)) if self._is_whole(place) else None
 
-    def _write_whole(self, box: Box, items: NDArray[Any]) -> None:
+    def _encoded(self, box: Box, items: NDArray[Any]) -> Encoded:
         def encode(wave: Box) -> list[NDArray[np.uint8]]:
             return self._encoder.encode(self._in_chunks(np, items[slices_of(wave, box)]))
 
-        self._write_waves(box, [*shares_of(box, self.chunks, _WAVE // items.itemsize)], encode)
+        return _in_waves(encode, [*shares_of(box, self.chunks, _WAVE // items.itemsize)])
 
-    def _write_waves(
-        self, box: Box, waves: Sequence[Any], encode: Callable[[Any], list[NDArray[np.uint8]]]
-    ) -> None:
-        """The chunks are stored in C order, so that a shard has the same bytes in every run."""
-        stored: dict[int, list[NDArray[np.uint8]]] = {}
-        share_out(
-            lambda wave: stored.update({wave[0]: encode(wave[1])}), enumerate(waves), len(waves)
-        )
-        chunks = [chunk for number in range(len(waves)) for chunk in stored[number]]
-        self._sink.write(cells_in(box, self.chunks), chunks)
+    def write(self, place: Box, items: Any) -> None:
+        if isinstance(items, Encoded):
+            self._sink.write(cells_in(place, self.chunks), items.parts)
+        else:
+            super().write(place, items)
+
+    def _write_whole(self, box: Box, items: NDArray[Any]) -> None:
+        self.write(box, self._encoded(box, items))
 
     def _in_chunks(self, xp: Any, items: Any) -> Any:
         """A row of bytes for each chunk. Those at the array's edges are filled up."""
@@ -135,6 +149,17 @@ class EncodingTarget(GatheringTarget):
     def close(self) -> None:
         super().close()
         self._sink.close()
+
+
+def _in_waves(encode: Callable[[Any], list[NDArray[np.uint8]]], waves: Sequence[Any]) -> Encoded:
+    """On the idle cores. The chunks keep their order, so that a shard's bytes do not vary."""
+    stored: dict[int, list[NDArray[np.uint8]]] = {}
+
+    def note(numbered: tuple[int, Any]) -> None:
+        stored[numbered[0]] = encode(numbered[1])
+
+    share_out(note, enumerate(waves), len(waves))
+    return Encoded(tuple(chunk for number in range(len(waves)) for chunk in stored[number]))
 
 
 def _is_plain_number(dtype: np.dtype[Any]) -> bool:

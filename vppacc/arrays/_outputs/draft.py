@@ -43,6 +43,9 @@ class Draft:
         self._may_go = not job
 
     def open(self) -> None:
+        if self._job and not self._is_ours():
+            cause = "Unfinished work is kept under this name, but this is something else. Move it"
+            raise FileExistsError(errno.EEXIST, cause, self._workshop.path)
         try:
             self._workshop.enter()
         except (FileNotFoundError, PermissionError) as error:
@@ -56,10 +59,18 @@ class Draft:
             self._require_room()
             self.sweep()
 
+    def _record(self) -> dict[str, Any]:
+        try:
+            return dict(zarr.open_group(self._workshop.path, mode="r").attrs)
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def _is_ours(self) -> bool:
+        """The record is the first thing to be made in a workshop, and the last to go."""
+        return _JOB in self._record() or all(n.endswith(TEMPORARY) for n in self._workshop.names())
+
     def _goes_on(self, job: Mapping[str, str]) -> bool:
-        if not has_zarr_metadata(self._workshop.path):
-            return False
-        record: Any = dict(zarr.open_group(self._workshop.path, mode="r").attrs)
+        record = self._record()
         if inode := record.get(_COMPLETE):
             # The job ended while it changed names, so what lies here may be the old output.
             found = [status and status.st_ino for status in map(probe, (self._output, self.folder))]

@@ -17,7 +17,7 @@ from vppacc.arrays._outputs.boxes import Box, cells_in, rounded_out, shares_of
 from vppacc.arrays._outputs.choosing import target_for
 from vppacc.arrays._outputs.draft import Draft
 from vppacc.arrays._outputs.likeness import Likeness
-from vppacc.arrays._outputs.targets import ArrayTarget, Kind, Packed, Target, kind_mismatch
+from vppacc.arrays._outputs.targets import ArrayTarget, Encoded, Kind, Packed, Target, kind_mismatch
 from vppacc.arrays._places import ZARR, Place, Whereabouts, has_zarr_metadata
 
 _FILES_AT_ONCE = 1 << 16
@@ -94,6 +94,10 @@ class NewZarrTarget(Target):
     def pack(self, kind: Kind, place: Box, items: Any, acc: Any) -> Packed | None:
         self.begin(kind)
         return self._inner.pack(kind, place, items, acc) if self._inner else None
+
+    def encode(self, kind: Kind, place: Box, items: Any) -> Encoded | None:
+        self.begin(kind)
+        return self._inner.encode(kind, place, items) if self._inner else None
 
     def prepare(self, items: Any) -> Any:
         return self._inner.prepare(items) if self._inner else items

@@ -33,6 +33,12 @@ class Packed(NamedTuple):
     parts: tuple[Any, ...]
 
 
+class Encoded(NamedTuple):
+    """The stored bytes of each of a result's chunks, in C order."""
+
+    parts: tuple[Any, ...]
+
+
 def kind_mismatch(found: Kind, earlier: Kind) -> ValueError:
     return ValueError(
         f"One result is a part of {found.shape} of {found.dtype}, but an earlier one of "
@@ -41,7 +47,7 @@ def kind_mismatch(found: Kind, earlier: Kind) -> ValueError:
 
 
 class Target(ABC):
-    """A result goes through `pack` on its unit, and then in turn through `prepare` and `write`."""
+    """A result goes through `pack` and `encode`, several at once, and then in turn to `write`."""
 
     whereabouts: Whereabouts
     needs_callers_thread: bool
@@ -76,6 +82,10 @@ class Target(ABC):
 
     def pack(self, kind: Kind, place: Box, items: Any, acc: Any) -> Packed | None:
         """On a device with memory of its own. `None` has the result downloaded as it is."""
+        return None
+
+    def encode(self, kind: Kind, place: Box, items: Any) -> Encoded | None:
+        """From a `Packed` or an array. `None` leaves the array for `prepare`."""
         return None
 
     def prepare(self, items: NDArray[Any]) -> NDArray[Any]:

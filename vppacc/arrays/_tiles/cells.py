@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -21,6 +22,8 @@ from vppacc.arrays._selection import Selection
 from vppacc.arrays._source import Reading, Source
 
 Box: TypeAlias = tuple[range, ...]
+
+_WORTH_MAPPING = 4 << 20
 
 
 def selection_of(box: Box) -> Selection:
@@ -75,8 +78,18 @@ class Cell:
 
 
 def _load(reading: Reading, box: Box, itemsize: int) -> NDArray[Any]:
-    reading.load(memory := np.empty(reading.nbytes, np.uint8))
+    reading.load(memory := _memory_for(reading.nbytes))
     return _items_in(memory, box, itemsize, reading.is_transposed)
+
+
+def _memory_for(nbytes: int) -> NDArray[np.uint8]:
+    """Any reader may make a cell, and the C library would keep each thread's peak for it."""
+    if nbytes < _WORTH_MAPPING:
+        return np.empty(nbytes, np.uint8)
+    mapped = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # the kernel may lack huge pages
+        mapped.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapped, np.uint8)
 
 
 def _items_in(memory: Any, box: Box, itemsize: int, is_transposed: bool = False) -> NDArray[Any]:

@@ -31,6 +31,8 @@ class Wishes(NamedTuple):
     needs_rows: bool = False
     room: int = 1 << 62
     """In bytes. Neither the usual size nor the results' chunks make a block larger than this."""
+    enough: int = 1 << 62
+    """In bytes. Only its chunks or its halo make a block larger than this."""
 
 
 def default_tile(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:
@@ -39,8 +41,8 @@ def default_tile(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:
         return _across_whole_axes(layout, halo, wishes)
     if not (shape := layout.shape):
         return ()
-    sizes, unit = _Sizes(layout, halo, wishes.room), layout.chunks or (1,) * len(shape)
-    if wishes.needs_rows or _suits_rows(layout, halo):
+    sizes, unit = _Sizes(layout, halo, wishes), layout.chunks or (1,) * len(shape)
+    if wishes.needs_rows or _suits_rows(layout, halo, bool(wishes.chunks)):
         aligned = sizes.aligned(unit, wishes, at_least=(1, *shape[1:]))
         return sizes.rows_in(aligned[0]) if aligned else sizes.rows()
     if aligned := sizes.aligned(unit, wishes, at_least=(1,) * len(shape)):
@@ -51,12 +53,13 @@ def default_tile(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:
     return sizes.filled(sizes.outweighing_halo(unit), unit)
 
 
-def _suits_rows(layout: Layout, halo: Shape) -> bool:
-    """A kernel may rely on this, so nothing but the array and the halo decides it."""
-    shape, sizes = layout.shape, _Sizes(layout, halo, _MOST_BYTES)
+def _suits_rows(layout: Layout, halo: Shape, fills_chunks: bool) -> bool:
+    """A kernel may rely on this, so it depends on neither the device nor its memory."""
+    shape, sizes = layout.shape, _Sizes(layout, halo, Wishes())
     rows, unit = sizes.rows(), layout.chunks or (1,) * len(shape)
-    # Thin rows would be mostly halo, and a kernel with a halo on every side needs no whole rows.
-    is_stencil = 2 * halo[0] > _THIN_HALO * rows[0] and all(
+    # Thin rows would be mostly halo, or fill no chunk of the results. And a kernel with a halo on
+    # every side needs no whole rows.
+    is_stencil = (2 * halo[0] > _THIN_HALO * rows[0] or (fills_chunks and halo[0])) and all(
         width or length <= size for width, length, size in zip(halo, shape, unit, strict=True)
     )
     fitting = _LARGEST_ROW_OF_CHUNKS if is_stencil else _MOST_BYTES
@@ -90,10 +93,11 @@ def _common(one: Shape, other: Shape) -> Shape:
 class _Sizes:
     """Weighs the tiles of one array, and makes them larger or smaller."""
 
-    def __init__(self, layout: Layout, halo: Shape, room: int) -> None:
+    def __init__(self, layout: Layout, halo: Shape, wishes: Wishes) -> None:
         self._shape, self._itemsize, self._chunks = layout.shape, layout.itemsize, layout.chunks
-        self._halo = halo
+        self._halo, room = halo, wishes.room
         self.usual = min(_USUAL_BYTES, room)
+        self._enough = min(self.usual, wishes.enough)
         self._modest, self._room = min(_LARGEST_ROW_OF_CHUNKS, room), min(_MOST_BYTES, room)
         # A tile that is shorter than its halo would be nearly all wasted work.
         self._shortest = tuple(max(1, width) for width in halo)
@@ -111,7 +115,9 @@ class _Sizes:
         return self.rows_in(unit if unit * self._row_bytes <= self._modest else 1)
 
     def rows_in(self, unit: int) -> Shape:
-        return unit * max(1, round(self.usual / (unit * self._row_bytes))), *self._shape[1:]
+        outweighing = 2 * self._halo[0] / _THIN_HALO * self._row_bytes
+        nbytes = min(max(self._enough, outweighing), self.usual)
+        return unit * max(1, round(nbytes / (unit * self._row_bytes))), *self._shape[1:]
 
     @property
     def _row_bytes(self) -> int:
@@ -157,7 +163,7 @@ class _Sizes:
         """It grows to the usual size along the last axes, where its items lie together."""
         for axis, length in reversed([*enumerate(self._shape)]):
             whole = replaced(tile, axis, length)
-            fitting = self.usual // (self.with_halo(whole) // length)
+            fitting = self._enough // (self.with_halo(whole) // length)
             if fitting < length:
                 fitting -= 2 * self._halo[axis]
                 return replaced(tile, axis, max(tile[axis], fitting - fitting % unit[axis]))
