@@ -1,4 +1,4 @@
-"""examples/detector.py and examples/stencil.py."""
+"""The examples of `vppacc.arrays`."""
 
 import importlib
 import sys
@@ -62,3 +62,36 @@ def test_the_stencil_blurs_across_blocks(run):
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(items, 3, "edge"), (7, 7))
     expected = windows @ weights @ weights / weights.sum() ** 2
     np.testing.assert_allclose(np.load("out.npy"), expected, rtol=1e-5)
+
+
+def test_the_flat_field_gives_back_the_photons(run):
+    h5py, _ = kit.need_hdf5()
+    run("flat_field")
+    with h5py.File("scan.h5") as scan, h5py.File("corrected.h5") as corrected:
+        frames, dark, flat = (scan[name][...] for name in ("frames", "dark", "flat"))
+        photons = corrected["frames"][...]
+    assert np.abs(photons * flat + dark - frames).max() < 0.51 and 1.9 < photons.mean() < 2.1
+
+
+def test_the_volume_is_what_scipy_makes_of_the_whole(run, device):
+    ndimage, zarr = pytest.importorskip("scipy.ndimage"), pytest.importorskip("zarr")
+    for _ in range(1 + (device == "cpu")):  # a second run finds its files there
+        run("ome_zarr")
+    expected = ndimage.gaussian_filter(kit.read_zarr("cells.ome.zarr/0"), 1)[::2, ::2, ::2]
+    smooth, mask = (kit.read_zarr(f"{name}.ome.zarr/half.zarr") for name in ("smooth", "mask"))
+    assert np.abs(smooth.astype(int) - expected).max() <= 3 * (device == "cuda")  # its rounding
+    kit.assert_same(mask, (smooth > 100).astype("u1"))
+    image = zarr.open_group("mask.ome.zarr")
+    level = image[image.attrs["ome"]["multiscales"][0]["datasets"][0]["path"]]
+    assert level.metadata.dimension_names == ("z", "y", "x")
+
+
+def test_the_mean_over_time_is_xarrays(run, capsys, tmp_path):
+    xarray, _ = pytest.importorskip("xarray"), pytest.importorskip("netCDF4")
+    run("mean_over_time")
+    days = [xarray.load_dataarray(path, engine="netcdf4").values for path in tmp_path.glob("*.nc")]
+    mean = np.nanmean(np.concatenate(days), axis=0)
+    assert (
+        f"744 hours; the means run from {mean.min():.3f} to {mean.max():.3f}"
+        in capsys.readouterr().out
+    )

@@ -52,6 +52,37 @@ def test_stores_keep_the_order_of_their_calls(device):
     assert keep.stored == [0, 1]
 
 
+class OnHost(Keep):
+    def __init__(self, on_host, **options):
+        super().__init__(**options)
+        self.pack_on_host_with = on_host
+
+    def pack_on_host(self, data):
+        return self.pack_on_host_with(data)
+
+
+def test_calls_pack_on_the_host_at_once_and_are_still_stored_in_order(acc):
+    if vpp.get_device("cpu").processors < 2:
+        pytest.skip("needs two cores")
+    later_is_packed = threading.Event()
+
+    def pack(data):
+        assert later_is_packed.wait(PATIENCE_S) if len(data) == 100 else not later_is_packed.set()
+        return data[: len(data) // 10].copy()
+
+    keep = OnHost(pack)
+    list(acc.map([identity] * 2, [numbers(100), numbers(200)], [keep] * 2))
+    assert [*map(len, keep.stored)] == [10, 20] and acc.stats().bytes_written == 120
+
+
+def test_a_failure_there_ends_only_its_own_call(acc):
+    keeps = OnHost(failing), OnHost(identity)
+    first, second = (acc.submit(identity, numbers(10), keep) for keep in keeps)
+    with pytest.raises(OSError, match="disk is full"):
+        first.result()
+    assert second.result() and [len(keep.stored) for keep in keeps] == [0, 1]
+
+
 def test_it_shows_in_the_stats_and_in_a_trace(acc, tmp_path):
     with vpp.trace(tmp_path / "trace.json"):
         list(acc.map([identity] * 4, [numbers(1000)] * 4, [Keep(lambda: time.sleep(0.01))] * 4))
