@@ -30,7 +30,7 @@ def image_at(path: str, name: str, microns: float) -> zarr.Group:
     axes = [{"name": axis, "type": "space", "unit": "micrometer"} for axis in AXES]
     scale = {"type": "scale", "scale": [microns] * len(AXES)}
     levels = [{"path": name, "coordinateTransformations": [scale]}]
-    ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": levels}]}
+    ome: Any = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": levels}]}
     return zarr.open_group(path, mode="a", attributes={"ome": ome})
 
 

@@ -4,6 +4,7 @@ import math
 import shutil
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.array_codecs import WITH_ZARRS, ZSTD, volume
+from tests.benchmarks.array_codecs import CORES, WITH_ZARRS, ZSTD, volume
 from tests.benchmarks.harness import ON_CPU, Figure, benchmark, peak_mib, require
 from vppacc import arrays
 
@@ -57,6 +58,22 @@ def by_dask(name, source, out, width, with_zarrs):
         filtered.store(target, lock=False)
 
 
+def bare(name, source):
+    """Only what every way must do, on all cores: libzstd both ways, and the filter with its halo.
+
+    It pads each chunk in place of fetching its neighbours, and writes nothing.
+    """
+    stored, (function, reach) = require("zarr").open_array(source, mode="r"), FILTERS[name]
+    codec = require("numcodecs").Zstd(0)
+
+    def of_chunk(path):
+        items = np.frombuffer(codec.decode(path.read_bytes()), stored.dtype).reshape(stored.chunks)
+        codec.encode(function(np.pad(items, reach, "edge"))[(slice(reach, -reach),) * 3].copy())
+
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(of_chunk, Path(source).glob("c/*/*/*")))
+
+
 def write_volume(bench, path, part=..., repeats=1):
     items = volume(bench)[part]
     chunks = bench.size((64, 256, 256), toy=(10, 10, 10))
@@ -94,11 +111,12 @@ def figures_for(bench, name, source, stored):
     for who, job in jobs.items():
         remove(out), job()
         assert np.array_equal(require("zarr").open_array(out)[...], expected), f"{who} is wrong"
-    seconds = bench.race(3, partial(remove, out), **jobs)
+    seconds = bench.race(5, partial(remove, out), **jobs, bare=partial(bare, name, source))
     best = min(DASK_SETTINGS, key=lambda each: seconds[str(each)])
     detail = ", ".join(f"{who} {taken:.2f} s" for who, taken in seconds.items())
     ratio = seconds[str(best)] / seconds["ours"]
     yield Figure(f"{name}, speed against Dask's best", ratio, at_least=1.3, detail=detail)
+    yield Figure(f"{name}, the bare work against Dask's best", seconds[str(best)] / seconds["bare"])
 
     peaks = {}
     for each in bench.size(DASK_SETTINGS, toy=[best]):

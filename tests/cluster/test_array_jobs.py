@@ -157,7 +157,7 @@ def test_what_workers_cannot_share_is_refused(lasting, source):
     for out in "a.npy", np.zeros_like(ITEMS), in_memory:
         with pytest.raises(TypeError, match="Workers cannot write"):
             job(Call, source, out)
-    with pytest.raises(ValueError, match="may do a block twice"):
+    with pytest.raises(ValueError, match="may be done twice"):
         job(Call, source, zarr.open_array(source))
     with pytest.raises(ValueError, match=r"out has the shape \(61, 44\)"):
         job(Call, source, kit.write_zarr("narrow", ITEMS[:, 1:], (8, 8)), 8)

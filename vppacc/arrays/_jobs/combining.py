@@ -8,8 +8,12 @@ error of a sum grows only with the logarithm of the number of blocks.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from vppacc.arrays._selection import Shape
 
 Combine: TypeAlias = "str | Callable[[Any, Any], Any] | Sequence[str | Callable[[Any, Any], Any]]"
 
@@ -19,8 +23,8 @@ _UFUNCS = {"sum": "add", "min": "minimum", "max": "maximum"}
 class Node(NamedTuple):
     """The results of `2 ** level` blocks in a row, or of those that are left at the end."""
 
-    tile: Hashable
-    """The part of the answer that they belong to."""
+    tile: Shape
+    """The part of the answer that they belong to, by the position of its first block."""
     level: int
     number: int
 
@@ -78,13 +82,25 @@ class Combiner:
             )
 
     def __call__(self, xp: Any, earlier: Any, later: Any) -> Any:
+        earlier, later = moved(earlier, xp), moved(later, xp)
         if self.is_function:
-            return self._steps[0](earlier, later)
+            return moved(self._steps[0](earlier, later), xp)
         firsts, seconds = listed(earlier), listed(later)
         steps = self._steps if self._is_for_each else self._steps * len(firsts)
         functions = [step if callable(step) else getattr(xp, _UFUNCS[step]) for step in steps]
         pairs = zip(functions, firsts, seconds, strict=True)
-        return like(earlier, [function(first, second) for function, first, second in pairs])
+        return moved(like(earlier, [function(*pair) for function, *pair in pairs]), xp)
+
+
+def moved(result: Any, xp: Any) -> Any:
+    """As arrays on the current device. An accelerator may have several, and of several kinds."""
+    arrays = []
+    for array in listed(result):
+        if array is None:
+            raise TypeError("combine returned None. Return what its two arguments make.")
+        is_cupys = hasattr(array, "__cuda_array_interface__") and hasattr(array, "get")
+        arrays.append(xp.asarray(array.get() if xp is np and is_cupys else array))
+    return like(result, arrays)
 
 
 def listed(result: Any) -> list[Any]:

@@ -47,6 +47,10 @@ class Feed:
         shape = self.inputs.shape
         return iter([(0,) * len(shape)]) if 0 in shape else self.tiling.positions(self.order)
 
+    def nbytes_at(self, position: Shape) -> int:
+        """Those of the sources that count as done with this tile."""
+        return self.inputs.nbytes_in(self.tiling.covered(position))
+
     def results(
         self,
         acc: vpp.VPP_ACC,

@@ -17,6 +17,7 @@ from vppacc.arrays._jobs.overlap import safe_from
 from vppacc.arrays._jobs.progress import Progress, Report, reporting
 from vppacc.arrays._jobs.runner import Runner, watching
 from vppacc.arrays._jobs.shaping import Shaping, Zoom
+from vppacc.arrays._jobs.shared_storage import require_shared_outs
 from vppacc.arrays._outputs.targets import Target
 from vppacc.arrays._selection import Shape
 from vppacc.arrays._tiles.defaults import Wishes
@@ -144,7 +145,7 @@ def map_blocks(
             with feed.results(acc, watches, lacking, assembly.part_for) as parts:
                 for part in parts:
                     part.finish()
-                    report(inputs.nbytes_in(tiling.covered(part.position)))
+                    report(feed.nbytes_at(part.position))
 
 
 def _require_sense(runner: Runner, outs: list[Any], resume: bool, has_two_positions: bool) -> None:
@@ -157,8 +158,6 @@ def _require_sense(runner: Runner, outs: list[Any], resume: bool, has_two_positi
     if resume and runner.is_sequential:
         raise ValueError("A SEQUENTIAL accelerator's state would be lost. Leave out resume.")
     if runner.client is not None:
-        from vppacc.arrays._jobs.on_cluster import require_shared_outs
-
         require_shared_outs(outs)
 
 
@@ -215,4 +214,4 @@ def _lacking(
         if assembly.lacks(position):
             yield position
         else:
-            report(feed.inputs.nbytes_in(feed.tiling.covered(position)))
+            report(feed.nbytes_at(position))
