@@ -119,6 +119,25 @@ def test_a_block_and_its_result_are_nearly_all_that_a_limit_must_hold(device, tm
     assert acc.stats().peak_bytes <= limit
 
 
+@pytest.mark.parametrize(("shape", "blocks"), [(64, 10), (64, 14), (64, 18), (64, 24), (None, 5)])
+def test_encoding_on_the_device_leaves_room_for_decoding(tmp_path, shape, blocks):
+    items = kit.values((256, 256), "u2")
+    source = kit.write_zarr(tmp_path / "in", items, (16, 16))
+    limit = blocks * items[:64].nbytes
+    with Call("emu", memory_limit=limit) as acc:
+        outs = tmp_path / "a.zarr", tmp_path / "b.zarr"
+        arrays.map_blocks(acc, source, outs, shape, function=lambda block: (block, ~block))
+    kit.assert_same(kit.read_zarr(outs[1]), ~items)
+    assert acc.stats().peak_bytes <= limit
+
+
+@pytest.mark.parametrize("device", ["cpu", "emu"])
+def test_a_result_may_be_a_tensor(run, tmp_path, device):
+    torch = pytest.importorskip("torch")
+    run(lambda block: torch.tensor(block) + 1, ITEMS.astype("i4"), tmp_path / "a.zarr", 8)
+    kit.assert_same(kit.read_zarr(tmp_path / "a.zarr"), ITEMS.astype("i4") + 1)
+
+
 def test_a_value_that_would_change_is_refused_on_the_device_too(run, tmp_path):
     out = kit.write_zarr(tmp_path, np.zeros(4, "i8"), (2,))
     run(same, np.array([1.0, 2, 3, -(2.0**63)]), out)
@@ -133,14 +152,14 @@ def test_a_value_that_would_change_is_refused_on_the_device_too(run, tmp_path):
 def test_compressed_bytes_cross_the_link(tmp_path, device, codec):
     pytest.importorskip("cupy")
     h5py, items = kit.need_hdf5()[0], kit.values((6, 100, 100), "u4", noise=0)
-    with h5py.File(tmp_path / "a.h5", "w") as file, Call(device, memory_limit=2 << 20) as acc:
+    with h5py.File(tmp_path / "a.h5", "w") as file, Call(device, memory_limit=4 << 20) as acc:
         options = {"chunks": (1, 100, 100), **kit.hdf5_filter(codec)}
         out = file.create_dataset("data", items.shape, items.dtype, **options)
         arrays.map_blocks(acc, items, out, 2, halo=1, function=same)
         kit.assert_same(out[...], items)
         stats = acc.stats()
         assert stats.bytes_written == out.id.get_storage_size() < stats.bytes_to_host
-        assert stats.bytes_to_host < items.nbytes / 3 and stats.peak_bytes <= 2 << 20
+        assert stats.bytes_to_host < items.nbytes / 3 and stats.peak_bytes <= 4 << 20
 
 
 @pytest.mark.parametrize("shape", [None, 1, (5, 33), (3, 7)])
@@ -173,7 +192,7 @@ def test_default_blocks_follow_the_chunks_of_out(tmp_path, zoom, rows):
         lengths.add(len(block))
         return block.repeat(2, axis=0)[:: int(2 / zoom)]
 
-    with Call("cpu", memory_limit=8 * 1000 * (rows + 10)) as acc:
+    with Call("cpu", memory_limit=16 * 1000 * (rows + 10)) as acc:
         arrays.map_blocks(acc, items, out, zoom=(zoom, 1), function=note)
     assert lengths == {rows} and out[...].all()
 
@@ -326,13 +345,42 @@ def test_what_is_no_store_or_holds_the_source_is_never_replaced(on_cpu, tmp_path
         on_cpu(same, ITEMS, tmp_path / "nowhere/a.zarr")
 
 
-def test_a_second_job_for_the_same_path_is_refused(on_cpu, tmp_path):
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_path_is_never_taken_for_a_url(on_cpu, tmp_path, resume):
+    (folder := tmp_path / "run::1").mkdir()
+    on_cpu(same, ITEMS, str(folder / "a::b %20.zarr"), resume=resume)
+    kit.assert_same(kit.read_zarr(zarr.storage.LocalStore(folder / "a::b %20.zarr")), ITEMS)
+    assert (os.listdir(tmp_path), os.listdir(folder)) == (["run::1"], ["a::b %20.zarr"])
+
+
+@pytest.mark.parametrize("second", [False, True])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_second_job_for_the_same_path_is_refused(on_cpu, tmp_path, first, second):
     def meddle(_):
         with Call("cpu") as other, pytest.raises(BlockingIOError, match="Another job"):
-            arrays.map_blocks(other, ITEMS, tmp_path / "a.zarr", function=np.negative)
+            arrays.map_blocks(
+                other, ITEMS, tmp_path / "a.zarr", resume=second, function=np.negative
+            )
 
-    on_cpu(same, ITEMS, tmp_path / "a.zarr", 8, progress=meddle)
+    on_cpu(same, ITEMS, tmp_path / "a.zarr", 8, resume=first, progress=meddle)
     kit.assert_same(kit.read_zarr(tmp_path / "a.zarr"), ITEMS)
+    assert os.listdir(tmp_path) == ["a.zarr"]
+
+
+@pytest.mark.parametrize("step", ["unlink", "rmdir"])
+def test_an_interrupt_in_the_clean_up_stays_an_interrupt(on_cpu, tmp_path, monkeypatch, step):
+    def interrupted(*_, **__):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        on_cpu(
+            same,
+            ITEMS,
+            tmp_path / "a.zarr",
+            progress=lambda _: monkeypatch.setattr(os, step, interrupted),
+        )
+    assert os.listdir(tmp_path) == ["a.zarr"]
 
 
 def test_a_draft_that_loses_files_gets_no_name(on_cpu, tmp_path):

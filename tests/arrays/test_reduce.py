@@ -76,6 +76,25 @@ def test_a_function_gets_the_earlier_result_first(reduce):
     kit.assert_same(reduce(lambda block: block[:, 0, 0], ITEMS, join, shape=2), ITEMS[:, 0, 0])
 
 
+def test_only_the_parts_with_a_name_must_keep_their_shape():
+    with Call("cpu") as acc:
+        options = {"shape": 4, "function": lambda block: (np.unique(block), len(block))}
+        values, count = arrays.reduce(acc, ITEMS, (np.union1d, "sum"), **options)
+    assert (values.tolist(), count) == (np.unique(ITEMS).tolist(), len(ITEMS))
+
+
+def test_a_sum_counts_bools(reduce):
+    found = reduce(lambda block: (True, block[0] > 1), ITEMS[:, 0], "sum", np.array([0]), 1)
+    assert (found[0], found[1].tolist()) == (len(ITEMS), (ITEMS[:, 0] > 1).sum(0).tolist())
+
+
+def test_a_last_block_may_have_the_shape_of_its_result(reduce):
+    found = reduce(
+        lambda block: block.sum(1)[:, None].repeat(2, 1), ITEMS[..., 0], "sum", 1, (9, 4)
+    )
+    kit.assert_same(found, ITEMS[..., 0].sum(1)[:, None].repeat(2, 1))
+
+
 def test_nan_is_kept_as_in_numpy_unless_the_function_skips_it(reduce):
     items = np.array([[1, np.nan], [np.nan, np.nan], [3, 4]])
     found = reduce(lambda block: (block[0], block[0]), items, ("max", np.fmax), 0, 1)

@@ -1,6 +1,8 @@
 """`resume=True`."""
 
+import json
 import os
+import plistlib
 from functools import partial
 
 import numpy as np
@@ -163,7 +165,17 @@ def test_another_source_is_refused(tmp_path):
         assert job(source(), out)[0] == 12
 
 
-def test_so_is_one_that_has_been_written_since(tmp_path):
+def test_so_is_a_keyword_that_is_stored_or_only_has_the_same_name(tmp_path):
+    table = kit.write_zarr(tmp_path / "table", ITEMS, (4, 10))
+    begin(ITEMS, out := tmp_path / "a.zarr", table=table, f=json.dumps)
+    with pytest.raises(ValueError, match=r"differs in the keyword f\."):
+        job(ITEMS, out, table=table, f=plistlib.dumps)
+    table[0] = ~ITEMS[0]
+    with pytest.raises(ValueError, match=r"differs in the keyword table\."):
+        job(ITEMS, out, table=table, f=json.dumps)
+
+
+def test_so_is_a_source_that_has_been_written_since(tmp_path):
     source = kit.write_zarr(tmp_path / "in", ITEMS, (4, 10))
     begin(source, tmp_path / "a.zarr")
     source[0] = ~ITEMS[0]

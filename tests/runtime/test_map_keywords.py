@@ -36,6 +36,14 @@ def test_an_array_is_uploaded_once_for_each_device(devices):
         assert acc.stats().bytes_to_device == 4000 * devices.count("emu")
 
 
+def test_so_is_one_that_is_repeated_by_position():
+    with Lookup("emu") as acc:
+        results = acc.map(range(50), vpp.repeat(table := numbers(1000)))
+        table[:] = -1
+        assert [value for value, *_ in results] == list(range(50))
+        assert acc.stats().bytes_to_device == 4000
+
+
 @pytest.mark.parametrize("devices", [["cuda:0"], ["cuda:0", "cuda:1"]])
 def test_a_device_array_ties_no_call_to_its_device(gpu, devices):
     with Lookup(devices) as acc:

@@ -37,7 +37,7 @@ class Workshop:
         while not self._lock:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.path)
-            with contextlib.ExitStack() as stack:
+            with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):
                 file = stack.enter_context(open(lock, "ab"))
                 self._take(file)
                 # Its last holder may have removed it meanwhile.
@@ -45,6 +45,11 @@ class Workshop:
                     self._lock = file
                     stack.pop_all()
         self._put_old_back()
+
+    def require_idle(self) -> None:
+        """Raises `BlockingIOError` if a job has entered it."""
+        with contextlib.suppress(FileNotFoundError), open(f"{self.path}/{_LOCK}", "r+b") as lock:
+            self._take(lock)
 
     def _take(self, lock: BinaryIO) -> None:
         try:
@@ -90,16 +95,15 @@ class Workshop:
 
     def leave(self, keep: bool) -> None:
         """It may be repeated. What cannot be removed now is left for the output's next writer."""
-        if not self._lock:
-            return
-        with self._lock, contextlib.suppress(OSError):
-            self._put_old_back()
-            if not keep:
-                self.clear()
-                os.unlink(f"{self.path}/{_LOCK}")
-                self._lock.close()  # NFS keeps a file for as long as it is open
-                os.rmdir(self.path)
-        self._lock = None
+        if self._lock and not self._lock.closed:
+            with contextlib.suppress(OSError):
+                self._put_old_back()
+                if not keep:
+                    self.clear()
+                    os.unlink(f"{self.path}/{_LOCK}")
+            self._lock.close()  # first, since NFS keeps a file for as long as it is open
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path)  # if it is empty
 
 
 def _exchange(one: str, other: str) -> bool:

@@ -11,12 +11,12 @@ import numpy as np
 
 import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
+from vppacc.arrays._jobs.feed import Feed
 from vppacc.arrays._jobs.runner import Runner
 from vppacc.arrays._jobs.shaping import Shaping
 from vppacc.arrays._outputs.boxes import Box, shape_of, slices_of
 from vppacc.arrays._outputs.targets import Encoded, Kind, Packed, Target, kind_mismatch
 from vppacc.arrays._selection import Shape
-from vppacc.arrays._tiles.tiling import Tiling
 from vppacc.arrays._turns import Gate
 
 Placed: TypeAlias = tuple[Kind, Box, Any]
@@ -27,10 +27,10 @@ class Assembly:
     """The parts are written in the order in which they were asked for, and none after a failure."""
 
     def __init__(
-        self, shaping: Shaping, tiling: Tiling, targets: Sequence[Target], runner: Runner
+        self, shaping: Shaping, feed: Feed, targets: Sequence[Target], runner: Runner
     ) -> None:
-        self._shaping, self._tiling, self._targets = shaping, tiling, targets
-        self._is_on_device = runner.has_own_memory
+        self._shaping, self._feed, self._tiling = shaping, feed, feed.tiling
+        self._targets, self._runner = targets, runner
         self.needs_callers_thread = any(target.needs_callers_thread for target in targets)
         self._part: type[Part] = Part
         if any(target.chunks for target in targets):
@@ -56,13 +56,26 @@ class Assembly:
 
     def nbytes_at(self, position: Shape) -> int | None:
         """What the tile's results need, if that is known by now."""
+        if None in self.kinds:
+            return None
+        return self._room_for(position, self._runner.has_own_memory and self._may_pack(position))
+
+    def _may_pack(self, position: Shape) -> bool:
+        """Whether the device has room for that, beside the tile's blocks."""
+        if (limit := self._runner.memory_limit) is None:
+            return True
+        is_known = None not in self.kinds
+        return (
+            is_known and self._feed.most_held_at(position) + self._room_for(position, True) <= limit
+        )
+
+    def _room_for(self, position: Shape, is_on_device: bool) -> int:
         total = 0
         for target, kind in zip(self._targets, self.kinds, strict=True):
-            if kind is None:
-                return None
+            assert kind
             place, widened = self._places(position, kind)
             nbytes = math.prod(shape_of(widened)) * kind.dtype.itemsize
-            total += target.room_for(kind, place, nbytes, self._is_on_device)
+            total += target.room_for(kind, place, nbytes, is_on_device)
         return total
 
     def _places(self, position: Shape, kind: Kind) -> tuple[Box, Box]:
@@ -74,22 +87,29 @@ class Assembly:
     def pack(self, position: Shape, returned: Any, acc: Any) -> Any:
         """On the tile's unit, if that has memory of its own."""
         results = self._listed(returned)
-        for number, (target, result) in enumerate(zip(self._targets, results, strict=True)):
-            if target.chunks and type(result) is acc.xp.ndarray:
-                kind, place, items = self._placed(number, position, result)
-                with self.gate.passing():
-                    if all(place) and (packed := target.pack(kind, place, items, acc)):
-                        results[number] = _marked(packed)
+        placed = {
+            number: self._placed(number, position, result)
+            for number, result in enumerate(results)
+            if type(result) is acc.xp.ndarray
+        }
+        with self.gate.passing():
+            for number, (kind, _, _) in placed.items():
+                if self._targets[number].chunks:
+                    self._targets[number].begin(kind)
+            for number, (kind, place, items) in placed.items() if self._may_pack(position) else ():
+                if all(place) and (packed := self._targets[number].pack(kind, place, items, acc)):
+                    results[number] = _marked(packed)
         return tuple(results)
 
     def encode(self, position: Shape, returned: Any) -> Any:
-        """On the host, for several tiles at once."""
+        """On the host, for several tiles at once. What is not NumPy's yet is left for `write`."""
         results = self._listed(returned)
-        for number, target in enumerate(self._targets):
-            if target.chunks:
-                kind, place, items = self._placed(number, position, _on_host(results[number]))
+        for number, (target, result) in enumerate(zip(self._targets, results, strict=True)):
+            if target.chunks and isinstance(result, np.ndarray | tuple):
+                kind, place, items = self._placed(number, position, _on_host(result))
                 with self.gate.passing():
-                    if all(place) and (encoded := target.encode(kind, place, items)):
+                    target.begin(kind)
+                    if all(place) and (encoded := target.encode(place, items)):
                         results[number] = _marked(encoded)
         return tuple(results)
 

@@ -72,21 +72,24 @@ class Combiner:
                     "function of two results. For a mean, return a sum and a count."
                 )
         self._is_for_each = isinstance(combine, tuple | list)
-        self.is_function = callable(combine)
+        self._takes_whole_results = callable(combine)
 
-    def require_suited(self, result: Any) -> None:
-        if self._is_for_each and len(listed(result)) != len(self._steps):
+    def steps_for(self, result: Any) -> list[Any]:
+        """The name or the function for each of its arrays."""
+        count = len(listed(result))
+        if self._is_for_each and count != len(self._steps):
             raise ValueError(
-                f"The kernel returned {len(listed(result))} arrays, and combine has "
-                f"{len(self._steps)} parts. Pass one for each."
+                f"The kernel returned {count} arrays, and combine has {len(self._steps)} parts. "
+                "Pass one for each."
             )
+        return self._steps if self._is_for_each else self._steps * count
 
     def __call__(self, xp: Any, earlier: Any, later: Any) -> Any:
         earlier, later = moved(earlier, xp), moved(later, xp)
-        if self.is_function:
+        if self._takes_whole_results:
             return moved(self._steps[0](earlier, later), xp)
         firsts, seconds = listed(earlier), listed(later)
-        steps = self._steps if self._is_for_each else self._steps * len(firsts)
+        steps = self.steps_for(earlier)
         functions = [step if callable(step) else getattr(xp, _UFUNCS[step]) for step in steps]
         pairs = zip(functions, firsts, seconds, strict=True)
         return moved(like(earlier, [function(*pair) for function, *pair in pairs]), xp)

@@ -22,6 +22,8 @@ from vppacc.arrays._tiles.cache import TileCache
 from vppacc.arrays._tiles.layout import layout_of
 from vppacc.arrays._tiles.tiling import Tiling
 
+_HELD_PER_BYTE = 6  # compressed, decoded, unshuffled, placed and unpacked, and the tables for that
+
 
 class Feed:
     """All that a job's kernel gets. It can be sent to a worker.
@@ -50,6 +52,10 @@ class Feed:
     def nbytes_at(self, position: Shape) -> int:
         """Those of the sources that count as done with this tile."""
         return self.inputs.nbytes_in(self.tiling.covered(position))
+
+    def most_held_at(self, position: Shape) -> int:
+        """About the most that a device needs for the tile's blocks, while it decodes them."""
+        return _HELD_PER_BYTE * sum(view.nbytes_at(position) for view in self._views)
 
     def results(
         self,
@@ -99,7 +105,15 @@ class _View:
         self._axes = slice(len(whole.shape) - len(source.shape), None)
         self.tiling = Tiling(layout_of(source), whole.tile[self._axes], whole.halo[self._axes])
         self._counts = self.tiling.bands.whole
-        self.is_constant = math.prod(self._counts) == 1 < math.prod(whole.bands.whole)
+        self.is_constant = math.prod(self._counts) == 1 and math.prod(whole.bands.whole) > 1
+
+    def _own(self, position: Shape) -> Shape:
+        axes = zip(position[self._axes], self._counts, strict=True)
+        return tuple(number if count > 1 else 0 for number, count in axes)
+
+    def nbytes_at(self, position: Shape) -> int:
+        widened = self.tiling.widened(self._own(position))
+        return math.prod(map(len, widened)) * self.source.dtype.itemsize
 
     def blocks(
         self, positions: Iterator[Shape], watch: Watch, order: Shape, sharers: int
@@ -109,10 +123,7 @@ class _View:
         cache = TileCache(source, tiling, order, sharers) if tiling.rereads else None
         try:
             for position in positions:
-                own = tuple(
-                    n * (count > 1) for n, count in zip(position[self._axes], counts, strict=True)
-                )
-                yield block_at(source, tiling, own, watch, cache)
+                yield block_at(source, tiling, self._own(position), watch, cache)
         except GeneratorExit:
             if cache:
                 cache.drop()

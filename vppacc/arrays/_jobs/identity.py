@@ -25,7 +25,7 @@ from vppacc.arrays._array import Array, open
 from vppacc.arrays._block import Block
 from vppacc.arrays._folders import Snapshot
 from vppacc.arrays._outputs.boxes import Box, shares_of
-from vppacc.arrays._places import NETCDF, ZARR, Place, library_of
+from vppacc.arrays._places import HDF5, NETCDF, ZARR, Place, library_of
 from vppacc.arrays._source import Source
 from vppacc.arrays._tiles.cells import selection_of
 
@@ -68,7 +68,8 @@ class _Digester(pickle.Pickler):
         return set(inodes_open_for_writing())
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, Array | Block):
+        is_stored = library_of(value) in (HDF5, ZARR) and hasattr(type(value), "chunks")
+        if isinstance(value, Array | Block) or (is_stored and hasattr(value, "__array__")):
             value = open(value)._source
         if isinstance(value, Source):
             how, parts = value.made_of()
@@ -114,7 +115,7 @@ def _of_code(value: Any) -> Any:
         cells = [cell for cell in cells if cell is not value]
         return value.__code__, cells, value.__defaults__, value.__kwdefaults__
     if inspect.isfunction(value) or inspect.isclass(value):
-        return value.__qualname__
+        return value.__module__, value.__qualname__
     return value.__name__ if inspect.ismodule(value) else None
 
 

@@ -90,5 +90,5 @@ def _common_dims(sources: Sequence[Source], shape: Shape) -> list[str | None]:
 
 def axes_in(axis: Any, rank: int, name: str) -> frozenset[int]:
     """One axis or several, which may count from the end."""
-    axes = axis if isinstance(axis, tuple | list | range) else (axis,)
+    axes = axis if np.ndim(axis) else (axis,)
     return frozenset(np.lib.array_utils.normalize_axis_tuple(tuple(axes), rank, name))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vppacc._threads.interrupts import keeping_interrupts
+from vppacc.arrays._changes import Watch
 from vppacc.arrays._jobs import outs as outputs
 from vppacc.arrays._jobs.assembly import Assembly
 from vppacc.arrays._jobs.feed import Feed
@@ -103,23 +104,15 @@ def map_blocks(
     _require_sense(runner, outs, resume, with_position and "position" in kwargs)
     job = None
     if resume:
-        job = digests_of(
-            {
-                "the accelerator's class": runner.name,
-                **{f"source {number}": each for number, each in enumerate(inputs.sources, 1)},
-                "shape": None if shape is None else asked.tile,
-                "halo": asked.halo,
-                "zoom and drop_axis": (shaping.kept, [*map(str, shaping.zooms)]),
-                "with_position": bool(with_position),
-                **{f"the keyword {name}": value for name, value in kwargs.items()},
-            }
-        )
+        options = {"shape": None if shape is None else asked.tile, "halo": asked.halo}
+        job = _job_of(runner, inputs, shaping, {**options, "with_position": with_position}, kwargs)
     likeness = outputs.likeness_of(inputs, shaping, None if shape is None else asked)
     has_halo, limit = any(asked.halo), runner.memory_limit
     with contextlib.ExitStack() as stack:
         with keeping_interrupts():
             outputs.require_suitable_paths(outs, inputs, has_halo)
             targets = stack.enter_context(outputs.opened(outs, likeness, overwrite, job, limit))
+            # Only now can default blocks be chosen, since they follow the chunks of the targets.
             wishes = _wishes_of(shaping, targets, runner)
             tiling = Tiling(inputs.layout, shape, halo, wishes)
             _require_known_shapes(shaping, tiling, targets, runner)
@@ -130,22 +123,53 @@ def map_blocks(
             report = stack.enter_context(reporting(progress, inputs.nbytes, places))
             watches = stack.enter_context(watching(inputs, written, has_halo))
         group = group_for(tiling, () if runner.is_sequential else wishes.files)
-        if client is not None:
+        if client is None:
+            feed = Feed(inputs, tiling, order_for(tiling, group, limit), kwargs, with_position)
+            _map_here(runner, feed, shaping, targets, watches, report)
+        else:
             from vppacc.arrays._jobs.on_cluster import map_on_cluster  # Dask is optional
 
             feed = Feed(inputs, tiling, group, kwargs, with_position)
             map_on_cluster(runner, feed, shaping, targets, wishes.files, report)
-            return
-        feed = Feed(inputs, tiling, order_for(tiling, group, limit), kwargs, with_position)
-        assembly = Assembly(shaping, tiling, targets, runner)
-        stack.callback(assembly.gate.close)
-        last_first = shaping.is_rounded(tiling) and _takes_any_order(targets, runner)
+
+
+def _map_here(
+    runner: Runner,
+    feed: Feed,
+    shaping: Shaping,
+    targets: Sequence[Target],
+    watches: Sequence[Watch],
+    report: Report,
+) -> None:
+    assembly = Assembly(shaping, feed, targets, runner)
+    last_first = shaping.is_rounded(feed.tiling) and _takes_any_order(targets, runner)
+    with contextlib.closing(assembly.gate):
         for positions in _passes(feed, last_first):
-            lacking = _lacking(feed, assembly, positions, report) if resume else positions
-            with feed.results(acc, watches, lacking, assembly.part_for) as parts:
+            if any(target.is_resumed for target in targets):
+                positions = _lacking(feed, assembly, positions, report)
+            with feed.results(runner.acc, watches, positions, assembly.part_for) as parts:
                 for part in parts:
                     part.finish()
                     report(feed.nbytes_at(part.position))
+
+
+def _job_of(
+    runner: Runner,
+    inputs: Inputs,
+    shaping: Shaping,
+    options: dict[str, Any],
+    keywords: dict[str, Any],
+) -> dict[str, str]:
+    """What a call must have in common with one that it resumes, under the names of an error."""
+    return digests_of(
+        {
+            "the accelerator's class": runner.name,
+            **{f"source {number}": each for number, each in enumerate(inputs.sources, 1)},
+            "zoom and drop_axis": (shaping.kept, [*map(str, shaping.zooms)]),
+            **options,
+            **{f"the keyword {name}": value for name, value in keywords.items()},
+        }
+    )
 
 
 def _require_sense(runner: Runner, outs: list[Any], resume: bool, has_two_positions: bool) -> None:

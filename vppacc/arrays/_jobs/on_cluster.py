@@ -62,7 +62,7 @@ def map_on_cluster(
     if not all(target.is_resumed for target in targets):
         _run_all(runner, work.kinds_of_last, [None], lambda _, kinds: _begin(targets, kinds))
     work.arrays = [target.array for target in targets]
-    lacks = Assembly(shaping, tiling, targets, runner).lacks
+    lacks = Assembly(shaping, feed, targets, runner).lacks
 
     def note_done(band: Shape) -> None:
         report(inputs.nbytes_in(work.box_of(band)))
@@ -141,7 +141,7 @@ class _Mapping:
             for target in targets:
                 stack.callback(target.close)
             watches = stack.enter_context(_watching_on_worker(feed.inputs))
-            assembly = Assembly(self.shaping, feed.tiling, targets, runner)
+            assembly = Assembly(self.shaping, feed, targets, runner)
             stack.callback(assembly.gate.close)
             with feed.results(acc, watches, positions, assembly.part_for) as parts:
                 for part in parts:

@@ -43,15 +43,21 @@ class _Partials:
 
     def add(self, position: Shape, returned: Any, acc: Any) -> Any:
         reduction = self._reduction
-        reduction.combiner.require_suited(returned)
-        value = _copied(returned, acc.xp)  # it may be a view of the block, or of the unit's state
+        value = self._copied(returned, acc.xp)
         if reduction.has_axes:
             self._require_reduced(position, returned)
-        if not reduction.combiner.is_function:
-            self._require_same_kind(value)
+        self._require_same_kind(value)
         self.nbytes = max(self.nbytes or 0, sum(array.nbytes for array in listed(value)))
         acc.stream.synchronize()
         return self._pairs.add(reduction.node_at(position), value, partial(self._combine, acc))
+
+    def _copied(self, returned: Any, xp: Any) -> Any:
+        """It may be a view of the block, or of the unit's state. A sum counts bools."""
+        _require_numbers(returned)
+        steps, arrays = self._reduction.combiner.steps_for(returned), listed(moved(returned, xp))
+        counts = [step == "sum" and a.dtype == bool for step, a in zip(steps, arrays, strict=True)]
+        copies = (a.astype(int) if c else a.copy() for a, c in zip(arrays, counts, strict=True))
+        return like(returned, [*copies])
 
     def _combine(self, acc: Any, earlier: Any, later: Any) -> Any:
         try:
@@ -63,16 +69,22 @@ class _Partials:
         block = shape_of(self._reduction.feed.tiling.covered(position))
         kept = shape_of(self._reduction.place_of(position))
         for shape in (tuple(each.shape) for each in listed(returned) if hasattr(each, "shape")):
-            is_unreduced = shape == block and math.prod(block) > math.prod(kept)
+            # A later block may be cut short to the shape of its result by chance.
+            is_unreduced = (
+                not any(position) and shape == block and math.prod(block) > math.prod(kept)
+            )
             if shape[: len(kept)] != kept or is_unreduced:
                 raise ValueError(
                     f"The kernel made {shape} of a block of {block}, and axis calls for {kept}. "
-                    "Reduce the block over the same axes as you pass to reduce."
+                    "Reduce the block over the same axes as you pass to reduce, and return a count "
+                    "as a Python int."
                 )
 
     def _require_same_kind(self, value: Any) -> None:
         rank = len(self._reduction.kept)
-        kinds = [(array.shape[rank:], str(array.dtype)) for array in listed(value)]
+        steps = zip(self._reduction.combiner.steps_for(value), listed(value), strict=True)
+        # A function may well join results of any length.
+        kinds = [(part.shape[rank:], str(part.dtype)) for step, part in steps if not callable(step)]
         if not self._kinds:
             self._kinds.append(kinds)
         if kinds != self._kinds[0]:
@@ -83,7 +95,7 @@ class _Partials:
             )
 
 
-def _copied(result: Any, xp: Any) -> Any:
+def _require_numbers(result: Any) -> None:
     for array in listed(result):
         if not (hasattr(array, "shape") or isinstance(array, int | float | complex)):
             raise TypeError(
@@ -92,7 +104,6 @@ def _copied(result: Any, xp: Any) -> Any:
             )
         if masked_items(array).any():
             raise TypeError("A result has masked items, which would be combined. Fill them.")
-    return like(result, [array.copy() for array in listed(moved(result, xp))])
 
 
 class _Part(vpp.Storable):

@@ -13,7 +13,7 @@ from vppacc.arrays._changes import Watch
 from vppacc.arrays._jobs.inputs import Inputs
 from vppacc.arrays._places import Whereabouts
 
-_BLOCKS_UNDER_A_LIMIT = 8  # with their results, and beside a cache
+_BLOCKS_UNDER_A_LIMIT = 16  # one that is decoded, with a result that is encoded, takes about 12
 _LARGEST_ON_CPU = 64 << 20  # many cores each hold a few, and large ones leave their caches
 
 

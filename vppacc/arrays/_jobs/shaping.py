@@ -73,10 +73,8 @@ class Shaping:
 
     def is_rounded(self, tiling: Tiling) -> bool:
         """Whether only the last block can show the shape of the whole."""
-        counts = tiling.bands.whole
-        return any(
-            len(n) > 1 < counts[axis] for axis, n in zip(self.kept, self.lengths, strict=True)
-        )
+        counts, axes = tiling.bands.whole, zip(self.kept, self.lengths, strict=True)
+        return any(len(lengths) > 1 and counts[axis] > 1 for axis, lengths in axes)
 
     def require_suitable(self, shape: Shape, tiling: Tiling) -> None:
         """For the shape of an `out`, before there is any result."""

@@ -42,9 +42,8 @@ def target_for(out: Any, memory_limit: int | None) -> ArrayTarget:
             raise ValueError("out is read-only. Open it for writing, as with the mode 'r+'.")
         if not (files := _files_of(out)) or 0 in (*files, *out.shape) or out.dtype.hasobject:
             return ArrayTarget(handle)
-        chunks, limit = tuple(out.chunks), memory_limit or sys.maxsize
-        on_host = min(_MOST_LEFT_IN_MEMORY, limit // 8)
-        spare = Spare(limit * 5 // 8, on_host, _folder_beside(out, handle))
+        room = min(_MOST_LEFT_IN_MEMORY, (memory_limit or sys.maxsize) // 8)
+        chunks, spare = tuple(out.chunks), Spare(room, _folder_beside(out, handle))
         with contextlib.suppress(LeftToLibrary, Unsupported, vpp.CompileError):
             sink, itemsize = _sink_for(out, handle), out.dtype.itemsize
             encoder = encoder_for(sink.encoding.steps, math.prod(chunks) * itemsize, itemsize)

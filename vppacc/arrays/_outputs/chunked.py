@@ -24,13 +24,10 @@ _WAVE = 2 << 20  # enough that Python's share does not show, and little enough t
 
 
 class Spare(NamedTuple):
-    """The room that a target may take, besides the results."""
+    """Where the parts of unfinished chunks wait: see `Leftovers`."""
 
-    on_device: int
-    """In bytes, for encoding one result."""
-    on_host: int
+    room: int
     folder: str | None
-    """Both are for the parts of unfinished chunks: see `Leftovers`."""
 
 
 class GatheringTarget(ArrayTarget):
@@ -40,7 +37,7 @@ class GatheringTarget(ArrayTarget):
         super().__init__(handle)
         self.chunks, self.files = chunks, files
         assert self.shape is not None and self.dtype is not None
-        self._leftovers = Leftovers(self.shape, self.dtype, self._cell, spare.on_host, spare.folder)
+        self._leftovers = Leftovers(self.shape, self.dtype, self._cell, *spare)
 
     @property
     def _cell(self) -> Shape:
@@ -67,7 +64,7 @@ class EncodingTarget(GatheringTarget):
         self, handle: Handle, chunks: Shape, files: Shape, spare: Spare, sink: Sink, by: Encoder
     ) -> None:
         super().__init__(handle, chunks, files, spare)
-        self._sink, self._encoder, self._spare = sink, by, spare
+        self._sink, self._encoder = sink, by
         self._chunk_bytes = math.prod(chunks) * self.dtype.itemsize
 
     @property
@@ -75,17 +72,14 @@ class EncodingTarget(GatheringTarget):
         return self.chunks
 
     def room_for(self, kind: Kind, place: Box, nbytes: int, is_on_device: bool) -> int:
+        count = self._count(place)
         if is_on_device and self._is_for_device(kind, place):
-            return nbytes + self._device_bytes(place)
+            return nbytes + count * self._chunk_bytes + self._encoder.device_bytes(count)
         is_encoded = self._is_whole(place)  # and then the chunks take the result's place
-        return max(nbytes, is_encoded * self._count(place) * self._encoder.most_stored)
+        return max(nbytes, is_encoded * count * self._encoder.most_stored)
 
     def _count(self, place: Box) -> int:
         return math.prod(-(-len(n) // size) for n, size in zip(place, self.chunks, strict=True))
-
-    def _device_bytes(self, place: Box) -> int:
-        count = self._count(place)
-        return count * self._chunk_bytes + self._encoder.device_bytes(count)
 
     def _is_whole(self, place: Box) -> bool:
         return place == rounded_out(place, self.chunks, self.shape)
@@ -94,24 +88,21 @@ class EncodingTarget(GatheringTarget):
         return (
             self._encoder.starts_on_device
             and self._is_whole(place)
-            and self._device_bytes(place) <= self._spare.on_device
             and all(map(_is_plain_number, (kind.dtype, self.dtype, self._sink.encoding.dtype)))
         )
 
     def pack(self, kind: Kind, place: Box, items: Any, acc: Any) -> Packed | None:
-        self.begin(kind)
         if not self._is_for_device(kind, place):
             return None
         chunks = self._in_chunks(acc.xp, converted(items, self.dtype))
         return Packed(self._encoder.start(acc, chunks))
 
-    def encode(self, kind: Kind, place: Box, items: Any) -> Encoded | None:
+    def encode(self, place: Box, items: Any) -> Encoded | None:
         if isinstance(items, Packed):
             numbers = range(self._count(place))
             step = max(1, _WAVE // self._chunk_bytes)
             waves = [numbers[first : first + step] for first in numbers[::step]]
             return _in_waves(partial(self._encoder.finish, items.parts), waves)
-        self.begin(kind)
         return self._encoded(place, self.prepare(items)) if self._is_whole(place) else None
 
     def _encoded(self, box: Box, items: NDArray[Any]) -> Encoded:

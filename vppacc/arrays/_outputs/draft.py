@@ -22,6 +22,11 @@ from vppacc.arrays._zarr.writing import TEMPORARY
 _JOB, _COMPLETE = "job", "inode of the complete array"
 
 
+def store_at(folder: str) -> Any:
+    """zarr would take a path with "::" in it for a chain of URLs."""
+    return zarr.storage.LocalStore(folder)
+
+
 class Draft:
     """`drafted` makes one.
 
@@ -34,34 +39,39 @@ class Draft:
         self._output = os.path.realpath(name)
         parent, own = os.path.split(self._output)
         # A call without `resume` must not remove hours of work, so it has a workshop of its own.
-        workshop = f"{self._output}.unfinished" if job else f"{parent}/.{own}.tmp"
-        self._workshop = Workshop(workshop, self._output)
+        lasting, passing = f"{self._output}.unfinished", f"{parent}/.{own}.tmp"
+        workshop, other = (lasting, passing) if job else (passing, lasting)
+        self._workshop, self._other = (
+            Workshop(workshop, self._output),
+            Workshop(other, self._output),
+        )
         # Without locks, a job whose draft another has removed must not go on in the other's.
         self._within = "array" if job else os.urandom(8).hex()
         self.folder = f"{workshop}/{self._within}"
         self.is_published: bool = False
-        self._may_go = not job
+        self._is_begun_anew = False
 
     def open(self) -> None:
         if self._job and not self._is_ours():
             cause = "Unfinished work is kept under this name, but this is something else. Move it"
             raise FileExistsError(errno.EEXIST, cause, self._workshop.path)
         try:
+            self._other.require_idle()
             self._workshop.enter()
-        except (FileNotFoundError, PermissionError) as error:
-            raise type(error)(error.errno, error.strerror, self.name) from None
-        if not (self._job and self._goes_on(self._job)):
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.name) from None
+        if not (self._job and self._take_up(self._job)):
             self._workshop.clear()
-            self._may_go = True
+            self._is_begun_anew = True
             if self._job:
-                zarr.create_group(self._workshop.path, attributes={_JOB: dict(self._job)})
+                zarr.create_group(store_at(self._workshop.path), attributes={_JOB: dict(self._job)})
         if not self.is_published:
             self._require_room()
             self.sweep()
 
     def _record(self) -> dict[str, Any]:
         try:
-            return dict(zarr.open_group(self._workshop.path, mode="r").attrs)
+            return dict(zarr.open_group(store_at(self._workshop.path), mode="r").attrs)
         except (FileNotFoundError, ValueError):
             return {}
 
@@ -69,13 +79,14 @@ class Draft:
         """The record is the first thing to be made in a workshop, and the last to go."""
         return _JOB in self._record() or all(n.endswith(TEMPORARY) for n in self._workshop.names())
 
-    def _goes_on(self, job: Mapping[str, str]) -> bool:
+    def _take_up(self, job: Mapping[str, str]) -> bool:
+        """Go on from what an earlier call has left. Returns false if there is no such work."""
         record = self._record()
         if inode := record.get(_COMPLETE):
             # The job ended while it changed names, so what lies here may be the old output.
-            found = [status and status.st_ino for status in map(probe, (self._output, self.folder))]
-            self.is_published = bool(found[0] == inode and record[_JOB] == job)
-            if found[1] != inode:
+            output, own = (getattr(probe(at), "st_ino", 0) for at in (self._output, self.folder))
+            self.is_published = bool(output == inode and record[_JOB] == job)
+            if own != inode:
                 return self.is_published
         if not self._has_chunks():
             return False
@@ -114,14 +125,14 @@ class Draft:
             return
         self._require_room()
         if self._job:
-            group = zarr.open_group(self._workshop.path, mode="r+")
+            group = zarr.open_group(store_at(self._workshop.path), mode="r+")
             group.attrs[_COMPLETE] = os.stat(self.folder).st_ino
         self._workshop.publish(self._within, self._overwrite)
         self.is_published = True
 
     def close(self, has_succeeded: bool) -> None:
         """Until all of a job's outputs are published, a later call must see which of them are."""
-        holds_work = self.is_published or not self._may_go or self._has_chunks()
+        holds_work = self.is_published or not self._is_begun_anew or self._has_chunks()
         self._workshop.leave(keep=bool(self._job) and not has_succeeded and holds_work)
 
 

@@ -15,7 +15,7 @@ from vppacc._files.inspecting import probe
 from vppacc.arrays._folders import keys_of
 from vppacc.arrays._outputs.boxes import Box, cells_in, rounded_out, shares_of
 from vppacc.arrays._outputs.choosing import target_for
-from vppacc.arrays._outputs.draft import Draft
+from vppacc.arrays._outputs.draft import Draft, store_at
 from vppacc.arrays._outputs.likeness import Likeness
 from vppacc.arrays._outputs.targets import ArrayTarget, Encoded, Kind, Packed, Target, kind_mismatch
 from vppacc.arrays._places import ZARR, Place, Whereabouts, has_zarr_metadata
@@ -37,7 +37,7 @@ class NewZarrTarget(Target):
         folder = draft.name if draft.is_published else draft.folder
         self.is_resumed = has_zarr_metadata(folder)
         if self.is_resumed:
-            self._adopt(zarr.open_array(folder, mode="r+"))
+            self._adopt(zarr.open_array(store_at(folder), mode="r+"))
 
     @property
     def array(self) -> Any:
@@ -68,7 +68,7 @@ class NewZarrTarget(Target):
         except ValueError:
             raise refusal from None
         options = self._likeness.options_for(kind.shape, dtype)
-        return zarr.create_array(self.draft.folder, zarr_format=3, **options)
+        return zarr.create_array(store_at(self.draft.folder), zarr_format=3, **options)
 
     def lacks(self, place: Box) -> bool:
         if self.draft.is_published:
@@ -92,12 +92,10 @@ class NewZarrTarget(Target):
         return self._inner.room_for(kind, place, nbytes, is_on_device) if self._inner else nbytes
 
     def pack(self, kind: Kind, place: Box, items: Any, acc: Any) -> Packed | None:
-        self.begin(kind)
         return self._inner.pack(kind, place, items, acc) if self._inner else None
 
-    def encode(self, kind: Kind, place: Box, items: Any) -> Encoded | None:
-        self.begin(kind)
-        return self._inner.encode(kind, place, items) if self._inner else None
+    def encode(self, place: Box, items: Any) -> Encoded | None:
+        return self._inner.encode(place, items) if self._inner else None
 
     def prepare(self, items: Any) -> Any:
         return self._inner.prepare(items) if self._inner else items

@@ -70,7 +70,7 @@ class Target(ABC):
 
     @abstractmethod
     def begin(self, kind: Kind) -> None:
-        """Before each write. A result has shown what the whole will be, which may be refused."""
+        """Before each other step, on any thread. It may refuse the kind that a result shows."""
 
     def lacks(self, place: Box) -> bool:
         """False if an earlier call has written all of this."""
@@ -84,7 +84,7 @@ class Target(ABC):
         """On a device with memory of its own. `None` has the result downloaded as it is."""
         return None
 
-    def encode(self, kind: Kind, place: Box, items: Any) -> Encoded | None:
+    def encode(self, place: Box, items: Any) -> Encoded | None:
         """From a `Packed` or an array. `None` leaves the array for `prepare`."""
         return None
 

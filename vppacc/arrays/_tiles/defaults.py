@@ -30,7 +30,7 @@ class Wishes(NamedTuple):
     """Likewise whole shards, or else chunks."""
     needs_rows: bool = False
     room: int = 1 << 62
-    """In bytes. Neither the usual size nor the results' chunks make a block larger than this."""
+    """In bytes. Only a chunk of the source, or a halo, makes a block larger than this."""
     enough: int = 1 << 62
     """In bytes. Only its chunks or its halo make a block larger than this."""
 
@@ -95,10 +95,10 @@ class _Sizes:
 
     def __init__(self, layout: Layout, halo: Shape, wishes: Wishes) -> None:
         self._shape, self._itemsize, self._chunks = layout.shape, layout.itemsize, layout.chunks
-        self._halo, room = halo, wishes.room
-        self.usual = min(_USUAL_BYTES, room)
+        self._halo, self._room = halo, wishes.room
+        self.usual = min(_USUAL_BYTES, wishes.room)
         self._enough = min(self.usual, wishes.enough)
-        self._modest, self._room = min(_LARGEST_ROW_OF_CHUNKS, room), min(_MOST_BYTES, room)
+        self._modest = min(_LARGEST_ROW_OF_CHUNKS, wishes.room)
         # A tile that is shorter than its halo would be nearly all wasted work.
         self._shortest = tuple(max(1, width) for width in halo)
         self._bound = max(_MOST_BYTES, self.with_halo(self._shortest))
@@ -154,7 +154,7 @@ class _Sizes:
             step = unit[axis] * (1 + tile[axis] // unit[axis] // 8)
             larger = replaced(tile, axis, min(tile[axis] + step, self._shape[axis]))
             widening = self.with_halo(tile) / self.of(tile)
-            allowed = self.usual if widening <= 2 else self._bound
+            allowed = self.usual if widening <= 2 else min(self._bound, self._room)
             if self.with_halo(larger) > allowed:
                 return tile
             tile = larger
