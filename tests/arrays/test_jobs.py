@@ -143,6 +143,7 @@ def test_an_axis_that_a_source_lacks_is_left_to_the_kernel(on_cpu):
 
 
 def test_sources_may_each_lack_an_axis(on_cpu, tmp_path):
+    pytest.importorskip("zarr")
     column, row = np.arange(7)[:, None], np.arange(5)
     on_cpu(np.multiply, (column, row), tmp_path / "a.zarr", (2, 2))
     kit.assert_same(kit.read_zarr(tmp_path / "a.zarr"), column * row)
@@ -285,6 +286,7 @@ def test_a_sequential_accelerator_keeps_its_order_under_a_rounded_zoom(tmp_path)
 
 
 def test_a_pipe_and_a_store_may_be_outs_of_one_job(on_cpu, tmp_path):
+    pytest.importorskip("zarr")
     os.mkfifo(pipe := tmp_path / "pipe")
     reader = threading.Thread(target=lambda: (tmp_path / "a.npy").write_bytes(pipe.read_bytes()))
     reader.start()

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import vppacc as vpp
-from tests.benchmarks.array_codecs import CORES, WITH_ZARRS, ZSTD, volume
+from tests.benchmarks.array_codecs import CORES, WITH_ZARRS, ZSTD, volume, write_zarr
 from tests.benchmarks.harness import ON_CPU, Figure, benchmark, peak_mib, require
 from vppacc import arrays
 
@@ -32,7 +32,7 @@ def dilation(items):
 
 
 FILTERS = {"gaussian": (gaussian, 4), "dilation": (dilation, 1)}  # each with its reach
-# Dask's tasks as multiples of a chunk, and whether zarrs does its coding.
+# The width of Dask's tasks in chunks or shards, and whether zarrs does its coding.
 DASK_SETTINGS = [(width, with_zarrs) for width in (1, 2) for with_zarrs in (False, True)]
 
 
@@ -50,9 +50,9 @@ def by_dask(name, source, out, width, with_zarrs):
     zarr, (function, reach), width = require("zarr"), FILTERS[name], int(width)
     with zarr.config.set(WITH_ZARRS if int(with_zarrs) else {}):
         stored = zarr.open_array(source, mode="r")
-        rows, *sides = stored.chunks
+        rows, *sides = stored.shards or stored.chunks
         options = {"shape": stored.shape, "dtype": stored.dtype, "chunks": stored.chunks}
-        target = zarr.create_array(out, compressors=ZSTD, **options)
+        target = zarr.create_array(out, compressors=ZSTD, shards=stored.shards, **options)
         lazy = require("dask.array").from_zarr(stored, chunks=(rows, *(width * n for n in sides)))
         filtered = lazy.map_overlap(function, depth=reach, boundary="none", dtype=lazy.dtype)
         filtered.store(target, lock=False)
@@ -74,8 +74,8 @@ def bare(name, source):
         list(pool.map(of_chunk, Path(source).glob("c/*/*/*")))
 
 
-def write_volume(bench, path, part=..., repeats=1):
-    items = volume(bench)[part]
+def write_volume(bench, path, repeats=1):
+    items = volume(bench)
     chunks = bench.size((64, 256, 256), toy=(10, 10, 10))
     options = {"dtype": items.dtype, "chunks": chunks, "compressors": ZSTD}
     stored = require("zarr").create_array(path, shape=(0, *items.shape[1:]), **options)
@@ -104,18 +104,26 @@ def remove(path):
     shutil.rmtree(path, ignore_errors=True)
 
 
-def figures_for(bench, name, source, stored):
-    out, expected = bench.folder / "out.zarr", FILTERS[name][0](stored[...])
+def race(bench, what, name, source, rounds, **others):
+    """The figure of our speed, everyone's seconds, and Dask's best settings."""
+    out, zarr = bench.folder / "out.zarr", require("zarr")
+    expected = FILTERS[name][0](zarr.open_array(source)[...])
     jobs = {"ours": partial(ours, name, source, out)}
     jobs |= {str(each): partial(by_dask, name, source, out, *each) for each in DASK_SETTINGS}
     for who, job in jobs.items():
         remove(out), job()
-        assert np.array_equal(require("zarr").open_array(out)[...], expected), f"{who} is wrong"
-    seconds = bench.race(5, partial(remove, out), **jobs, bare=partial(bare, name, source))
+        assert np.array_equal(zarr.open_array(out)[...], expected), f"{who} gave a wrong result"
+    seconds = bench.race(rounds, partial(remove, out), **jobs, **others)
     best = min(DASK_SETTINGS, key=lambda each: seconds[str(each)])
     detail = ", ".join(f"{who} {taken:.2f} s" for who, taken in seconds.items())
     ratio = seconds[str(best)] / seconds["ours"]
-    yield Figure(f"{name}, speed against Dask's best", ratio, at_least=1.3, detail=detail)
+    return Figure(f"{what} against Dask's best", ratio, at_least=1.3, detail=detail), seconds, best
+
+
+def figures_for(bench, name, source, stored):
+    out = bench.folder / "out.zarr"
+    speed, seconds, best = race(bench, name, name, source, 5, bare=partial(bare, name, source))
+    yield speed
     yield Figure(f"{name}, the bare work against Dask's best", seconds[str(best)] / seconds["bare"])
 
     peaks = {}
@@ -137,6 +145,15 @@ def halo_filter(bench):
     stored = write_volume(bench, source := bench.folder / "volume.zarr")
     for name in bench.size(FILTERS, toy=["dilation"]):
         yield from figures_for(bench, name, source, stored)
+
+
+@benchmark
+def halo_filter_in_shards(bench):
+    require("zarrs")
+    layout = bench.size([(32, 32, 32), (64, 256, 256)], toy=[(5, 5, 5), (10, 20, 20)])
+    source = write_zarr(bench.folder / "volume.zarr", volume(bench), ZSTD, *layout)
+    for name in bench.size(FILTERS, toy=["dilation"]):
+        yield race(bench, name, name, source, 3)[0]
 
 
 @benchmark
