@@ -17,6 +17,9 @@ from tests.arrays.test_jobs import halved, same
 from vppacc import arrays
 from vppacc._files import atomic_folder
 from vppacc.arrays._outputs import choosing, leftovers
+from vppacc.arrays._tiles.defaults import Wishes
+from vppacc.arrays._tiles.layout import Layout
+from vppacc.arrays._tiles.tiling import Tiling
 from vppacc.arrays._zarr import writing
 
 zarr, numcodecs = pytest.importorskip("zarr"), pytest.importorskip("numcodecs")
@@ -195,6 +198,20 @@ def test_default_blocks_follow_the_chunks_of_out(tmp_path, zoom, rows):
     with Call("cpu", memory_limit=16 * 1000 * (rows + 10)) as acc:
         arrays.map_blocks(acc, items, out, zoom=(zoom, 1), function=note)
     assert lengths == {rows} and out[...].all()
+
+
+@pytest.mark.parametrize(
+    ("chunks", "files", "halo", "tile"),
+    [
+        ((16, 256, 256), (16, 256, 256), 4, (64, 256, 256)),
+        ((32, 32, 32), (64, 256, 256), 4, (64, 256, 256)),
+        ((16, 256, 256), (16, 256, 256), (4, 0, 0), (16, 1024, 1024)),
+        ((1, 1024, 1024), (1, 1024, 1024), 1, (16, 1024, 1024)),
+    ],
+)
+def test_a_stencils_default_blocks_are_not_mostly_halo(chunks, files, halo, tile):
+    wishes = Wishes(chunks=chunks, files=files, room=64 << 20, enough=10 << 20)
+    assert Tiling(Layout((256, 1024, 1024), 2, chunks), None, halo, wishes).tile == tile
 
 
 def test_a_failure_leaves_no_half_shard(on_cpu, tmp_path):

@@ -15,6 +15,7 @@ _USUAL_BYTES = 31 << 20
 _LARGEST_ROW_OF_CHUNKS = 64 << 20  # the blocks of a larger one are thinner than its chunks
 _MOST_BYTES = 256 << 20
 _THIN_HALO = 1 / 4  # of a tile's length
+_THINNER_HALO = 1 / 8  # what is aimed at where the results have chunks
 
 
 class Wishes(NamedTuple):
@@ -42,7 +43,7 @@ def default_tile(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:
     if not (shape := layout.shape):
         return ()
     sizes, unit = _Sizes(layout, halo, wishes), layout.chunks or (1,) * len(shape)
-    if wishes.needs_rows or _suits_rows(layout, halo, bool(wishes.chunks)):
+    if wishes.needs_rows or _suits_rows(layout, halo, wishes.files):
         aligned = sizes.aligned(unit, wishes, at_least=(1, *shape[1:]))
         return sizes.rows_in(aligned[0]) if aligned else sizes.rows()
     if aligned := sizes.aligned(unit, wishes, at_least=(1,) * len(shape)):
@@ -53,16 +54,22 @@ def default_tile(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:
     return sizes.filled(sizes.outweighing_halo(unit), unit)
 
 
-def _suits_rows(layout: Layout, halo: Shape, fills_chunks: bool) -> bool:
-    """A kernel may rely on this, so it depends on neither the device nor its memory."""
+def _suits_rows(layout: Layout, halo: Shape, files: Shape) -> bool:
+    """A kernel may rely on this, so it depends on neither the device nor its memory.
+
+    One with a halo on every side needs no whole rows, and gets tiles sooner.
+    """
     shape, sizes = layout.shape, _Sizes(layout, halo, Wishes())
     rows, unit = sizes.rows(), layout.chunks or (1,) * len(shape)
-    # Thin rows would be mostly halo, or fill no chunk of the results. And a kernel with a halo on
-    # every side needs no whole rows.
-    is_stencil = (2 * halo[0] > _THIN_HALO * rows[0] or (fills_chunks and halo[0])) and all(
+    is_stencil = halo[0] and all(
         width or length <= size for width, length, size in zip(halo, shape, unit, strict=True)
     )
-    fitting = _LARGEST_ROW_OF_CHUNKS if is_stencil else _MOST_BYTES
+    share, fitting = 2 * halo[0] / rows[0], _MOST_BYTES
+    if is_stencil and files and sizes.of(shape) > _USUAL_BYTES:
+        row_of_files = sizes.of((max(unit[0], files[0]), *shape[1:]))
+        return share <= _THINNER_HALO and row_of_files <= _USUAL_BYTES
+    if is_stencil and share > _THIN_HALO:
+        fitting = _LARGEST_ROW_OF_CHUNKS
     return sizes.of((unit[0], *shape[1:])) <= fitting and sizes.with_halo(rows) <= _MOST_BYTES
 
 
@@ -97,6 +104,7 @@ class _Sizes:
         self._shape, self._itemsize, self._chunks = layout.shape, layout.itemsize, layout.chunks
         self._halo, self._room = halo, wishes.room
         self.usual = min(_USUAL_BYTES, wishes.room)
+        self._thin = _THINNER_HALO if wishes.chunks else _THIN_HALO
         self._enough = min(self.usual, wishes.enough)
         self._modest = min(_LARGEST_ROW_OF_CHUNKS, wishes.room)
         # A tile that is shorter than its halo would be nearly all wasted work.
@@ -115,7 +123,7 @@ class _Sizes:
         return self.rows_in(unit if unit * self._row_bytes <= self._modest else 1)
 
     def rows_in(self, unit: int) -> Shape:
-        outweighing = 2 * self._halo[0] / _THIN_HALO * self._row_bytes
+        outweighing = 2 * self._halo[0] / self._thin * self._row_bytes
         nbytes = min(max(self._enough, outweighing), self.usual)
         return unit * max(1, round(nbytes / (unit * self._row_bytes))), *self._shape[1:]
 
@@ -148,14 +156,14 @@ class _Sizes:
         while True:
             axes = zip(tile, self._shape, self._halo, strict=True)
             shares = [2 * halo / n if n < length else 0 for n, length, halo in axes]
-            if max(shares) <= _THIN_HALO:
+            if max(shares) <= self._thin:
                 return tile
             axis = shares.index(max(shares))
             step = unit[axis] * (1 + tile[axis] // unit[axis] // 8)
             larger = replaced(tile, axis, min(tile[axis] + step, self._shape[axis]))
             widening = self.with_halo(tile) / self.of(tile)
             allowed = self.usual if widening <= 2 else min(self._bound, self._room)
-            if self.with_halo(larger) > allowed:
+            if self.with_halo(larger) > (allowed if max(shares) > _THIN_HALO else self._enough):
                 return tile
             tile = larger
 
