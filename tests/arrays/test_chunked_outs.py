@@ -400,6 +400,15 @@ def test_an_interrupt_in_the_clean_up_stays_an_interrupt(on_cpu, tmp_path, monke
     assert os.listdir(tmp_path) == ["a.zarr"]
 
 
+@pytest.mark.parametrize("leads_to", ["gone", "mine"])
+def test_a_link_with_the_hidden_folders_name_is_refused(on_cpu, tmp_path, leads_to):
+    (tmp_path / "mine/notes").mkdir(parents=True)
+    (tmp_path / ".a.zarr.tmp").symlink_to(leads_to)
+    with pytest.raises(OSError, match="is a link"):
+        on_cpu(same, ITEMS, tmp_path / "a.zarr")
+    assert os.listdir(tmp_path / "mine") == ["notes"]
+
+
 def test_a_draft_that_loses_files_gets_no_name(on_cpu, tmp_path):
     def meddle(_):
         for path in tmp_path.glob(".*/*/c/0/0"):

@@ -37,6 +37,8 @@ class Workshop:
         while not self._lock:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.path)
+            if os.path.islink(self.path):  # it may lead nowhere, or to what `clear` must not touch
+                raise OSError(errno.ELOOP, f"{self.path} is a link, and is in the way. Remove it")
             with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):
                 file = stack.enter_context(open(lock, "ab"))
                 self._take(file)
