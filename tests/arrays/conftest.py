@@ -19,22 +19,25 @@ def acc(device):
         yield acc
 
 
-def _mapping_on(device):
+def _job_on(device, job):
     with Call(device) as acc:
-        yield lambda function, *args, **kwargs: arrays.map_blocks(
-            acc, *args, function=function, **kwargs
-        )
+        yield lambda function, *args, **kwargs: job(acc, *args, function=function, **kwargs)
 
 
 @pytest.fixture
 def run(device):
     """`map_blocks` with a function in the accelerator's place."""
-    yield from _mapping_on(device)
+    yield from _job_on(device, arrays.map_blocks)
 
 
 @pytest.fixture
 def on_cpu():
-    yield from _mapping_on("cpu")
+    yield from _job_on("cpu", arrays.map_blocks)
+
+
+@pytest.fixture
+def reduce(device):
+    yield from _job_on(device, arrays.reduce)
 
 
 @pytest.fixture

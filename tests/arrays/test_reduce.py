@@ -19,14 +19,6 @@ ITEMS = kit.values((23, 6, 5), "i4", noise=0)
 NOISE = np.random.default_rng(0).normal(size=(301, 7)).astype("f4")
 
 
-@pytest.fixture
-def reduce(device):
-    with Call(device) as acc:
-        yield lambda function, *args, **kwargs: arrays.reduce(
-            acc, *args, function=function, **kwargs
-        )
-
-
 @st.composite
 def jobs(draw):
     shape = draw(st.lists(st.integers(1, 9), min_size=1, max_size=3))

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import ModuleType, TracebackType
-from typing import Any, ClassVar, Literal, NoReturn, Self, SupportsIndex, TypeVar, cast, overload
+from typing import Any, ClassVar, Literal, NoReturn, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -28,6 +28,7 @@ from vppacc._runtime.future import Future
 from vppacc._runtime.iteration import Iteration
 from vppacc._runtime.job import Program
 from vppacc._runtime.lane import ComputeUnit
+from vppacc._runtime.members import Derived, NotInitialised, defined_by_subclass
 from vppacc._runtime.pipeline import Scope, abandonment
 from vppacc._runtime.pools import BufferPool, Direction, FileMode, RequiredRoute
 from vppacc._runtime.results import copy_of_device_side
@@ -47,47 +48,8 @@ from vppacc._threads.workers import call_on_thread
 from vppacc._values.kinds import DEVICE_ARRAY, HOST_ARRAY, declared_kind
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 _PLACES = {"send": "send body", "sync": "sync callback", "receive": "receive body"}
-
-
-class _NotInitialised:
-    """What an accelerator has in place of its parts until `VPP_ACC.__init__` has run."""
-
-    def __get__(self, accelerator: object, owner: type) -> Any:
-        if accelerator is None:
-            return self
-        raise UsageError(f"{owner.__name__}.__init__ must call super().__init__() first.")
-
-
-class _DefinedBySubclass:
-    """Shows a method in `help()`, without hiding the real one if a later base class has that."""
-
-    def __init__(self, documented: Callable[..., Any]) -> None:
-        self._documented = documented
-        self.__doc__ = documented.__doc__
-
-    def __get__(self, accelerator: object, owner: type) -> Any:
-        name = self._documented.__name__
-        if accelerator is None:
-            return getattr(super(VPP_ACC, owner), name, self._documented)
-        return getattr(super(VPP_ACC, accelerator), name)
-
-
-def _defined_by_subclass(method: F) -> F:
-    return cast(F, _DefinedBySubclass(method))
-
-
-class _Derived:
-    """Like a property, but it leaves the name free for an attribute of the user's own."""
-
-    def __init__(self, getter: Callable[[Any], Any]) -> None:
-        self._getter = getter
-        self.__doc__ = getter.__doc__
-
-    def __get__(self, accelerator: object, owner: type) -> Any:
-        return self if accelerator is None else self._getter(accelerator)
 
 
 class VPP_ACC:
@@ -133,8 +95,8 @@ class VPP_ACC:
     Reads, copies and writes still overlap them.
     """
 
-    __engine: Engine = _NotInitialised()  # type: ignore[assignment]
-    __supervisor: Supervisor = _NotInitialised()  # type: ignore[assignment]
+    __engine: Engine = NotInitialised()  # type: ignore[assignment]
+    __supervisor: Supervisor = NotInitialised()  # type: ignore[assignment]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -166,7 +128,7 @@ class VPP_ACC:
 
     # What a subclass defines
 
-    @_defined_by_subclass
+    @defined_by_subclass
     def kernel(self, *args: Any, **kwargs: Any) -> Any:
         """One job. Every subclass defines it, with whatever parameters it likes.
 
@@ -223,7 +185,7 @@ class VPP_ACC:
         """The array library of `device`: `cupy` on a GPU, and `numpy` elsewhere."""
         return self.device._backend.xp
 
-    @_Derived
+    @Derived
     def scipy(self) -> ModuleType:
         """To SciPy what `xp` is to NumPy: `cupyx.scipy` on a GPU, and `scipy` elsewhere.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
+from vppacc.arrays._boxes import selection_of
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._selection import Axis, Selection, Shape, key_for
 from vppacc.arrays._source import LoadedReading, Reading, Source, Unpacker
 from vppacc.arrays._tiles.cache import TileCache, best_order
-from vppacc.arrays._tiles.cells import CellReading, Cells, selection_of
+from vppacc.arrays._tiles.cells import CellReading, Cells
 from vppacc.arrays._tiles.tiling import Tiling
 
 # Finding a block's chunks takes time and memory for each of them, before the runtime can know that
@@ -178,11 +179,21 @@ class Block(vpp.Loadable):
         return f"<Block {self.shape} of {self.dtype}>"
 
 
-def block_at(
-    source: Source, tiling: Tiling, position: Shape, watch: Watch, cache: TileCache | None
-) -> Block:
-    widened = selection_of(tiling.widened(position))
-    return Block(source, watch, widened, tiling.covered(position), cache)
+def blocks_at(
+    source: Source,
+    tiling: Tiling,
+    positions: Iterable[Shape],
+    watch: Watch,
+    cache: TileCache | None,
+) -> Generator[Block, None, None]:
+    try:
+        for position in positions:
+            widened = selection_of(tiling.widened(position))
+            yield Block(source, watch, widened, tiling.covered(position), cache)
+    except GeneratorExit:
+        if cache:
+            cache.drop()
+        raise
 
 
 def blocks_of(source: Source, tiling: Tiling) -> Generator[Block, None, None]:
@@ -191,10 +202,4 @@ def blocks_of(source: Source, tiling: Tiling) -> Generator[Block, None, None]:
     # The loop may write rows that it has yet to read, and must then get their new values.
     is_cached = tiling.rereads and (any(tiling.halo) or not watch.misses_writes)
     cache = TileCache(source, tiling, order) if order and is_cached else None
-    try:
-        for position in tiling.positions(order):
-            yield block_at(source, tiling, position, watch, cache)
-    except GeneratorExit:
-        if cache:
-            cache.drop()
-        raise
+    yield from blocks_at(source, tiling, tiling.positions(order), watch, cache)

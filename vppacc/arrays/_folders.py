@@ -112,6 +112,11 @@ class Snapshot:
         return not all(any(file[n] == self._grid[n] - 1 for n in grown) for file in found)
 
 
+def sizes_of(folder: str, keys: list[str]) -> list[int]:
+    """A file that is missing has 0 bytes."""
+    return [stamp[2] if stamp else 0 for stamp in _stamps_of(folder, keys)]
+
+
 def _coordinates_of(numbers: range, grid: Shape) -> NDArray[np.int64]:
     """The numbers stay Python's if the grid passes 64 bits."""
     rest = np.array(numbers, np.int64 if numbers.stop <= sys.maxsize else object)

@@ -34,6 +34,11 @@ def is_held_here() -> bool:
     return bool((phil := _lock()) and phil._is_owned())
 
 
+def as_h5py_takes_it() -> Any:
+    """Around a call of HDF5 itself. On the main thread, `held` leaves the taking to h5py."""
+    return _lock()
+
+
 @contextlib.contextmanager
 def held() -> Iterator[None]:
     """Around calls of h5py. It gives up if the user's code keeps the lock for very long."""

@@ -18,7 +18,7 @@ from vppacc.arrays._library import LibrarySource
 from vppacc.arrays._netcdf import NetcdfSource
 from vppacc.arrays._npy import NpySource
 from vppacc.arrays._packing import MASKING, SCALING, decoded, fill_values
-from vppacc.arrays._places import has_zarr_metadata, is_xarrays
+from vppacc.arrays._places import has_zarr_metadata, is_dataset, is_xarrays, is_zarr_array
 from vppacc.arrays._source import Source
 from vppacc.arrays._zarr.urls import open_url
 
@@ -130,17 +130,13 @@ def require(library: str, extra: str, where: str) -> None:
 
 def _source_of_object(source: Any, decode: bool, routing: Routing) -> Source:
     # These libraries are optional. If the source is theirs, the caller has imported them.
-    if (h5py := sys.modules.get("h5py")) and type(source) is h5py.Dataset:
+    if is_dataset(source):
         from vppacc.arrays._hdf5.opening import source_of_dataset
 
         return source_of_dataset(source, routing)
     if (netcdf := sys.modules.get("netCDF4")) and type(source) is netcdf.Variable:
         return NetcdfSource(source, decode)
-    if (
-        (zarr := sys.modules.get("zarr"))
-        and type(source) is zarr.Array
-        and hasattr(source, "metadata")
-    ):
+    if is_zarr_array(source):
         from vppacc.arrays._zarr.opening import source_of_array
 
         return source_of_array(source, routing)

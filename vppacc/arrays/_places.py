@@ -121,6 +121,17 @@ def is_xarrays(value: object) -> bool:
     return _is(value, "xarray", "DataArray") or _is(value, "xarray", "Variable")
 
 
+def is_zarr_array(value: object) -> bool:
+    """Of zarr 3, and not of a subclass, which may do anything."""
+    is_zarrs = type(value) is getattr(sys.modules.get(ZARR), "Array", None)
+    return is_zarrs and hasattr(value, "metadata")
+
+
+def is_dataset(value: object) -> bool:
+    """Of h5py, and likewise not of a subclass."""
+    return type(value) is getattr(sys.modules.get(HDF5), "Dataset", None)
+
+
 def whereabouts_of(array: Any) -> Whereabouts:
     search = _Search()
     found = search.places_of_handle(array)

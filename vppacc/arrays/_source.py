@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from vppacc.arrays._boxes import Box, selection_of, shape_of
 from vppacc.arrays._places import Whereabouts
 from vppacc.arrays._selection import Selection, Shape
 
@@ -122,6 +124,13 @@ class Source(ABC):
     @abstractmethod
     def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         """Called on the thread that submits a block. The selection is not empty."""
+
+    def bytes_in(self, box: Box) -> NDArray[np.uint8]:
+        """`read_into` new memory. That is cleared first, since records may have gaps."""
+        memory = np.zeros(math.prod(shape_of(box)) * self.dtype.itemsize, np.uint8)
+        if len(memory):
+            self.read_into(selection_of(box), memory)
+        return memory
 
     def read_into(self, selection: Selection, memory: NDArray[np.uint8]) -> None:
         """Read its items on the host, now, in C order and in the machine's byte order."""

@@ -78,14 +78,14 @@ def _compressing(
         if stage.block_size > _LARGEST_CHUNK:
             raise Unsupported(f"Its blocks have over {_LARGEST_CHUNK >> 20} MiB.")
         blocks = plan.for_bitshuffle(nbytes, stage.item_size, stage.block_size)
-        return Recipe(blocks, codec.compressor(_signed(options[5:])))
+        return Recipe(blocks, codec.compressor(first_signed(options[5:])))
     whole = Plan(stage.kind, nbytes, nbytes)
     if isinstance(options, Mapping):
         return Recipe(whole, codec.compressor(options.get("level"), bool(options.get("checksum"))))
-    return Recipe(whole, codec.compressor(_signed(options)))
+    return Recipe(whole, codec.compressor(first_signed(options)))
 
 
-def _signed(values: Sequence[int]) -> int | None:
+def first_signed(values: Sequence[int]) -> int | None:
     """The first of a filter's values, if there is one. HDF5 keeps them all as uint32."""
     return (values[0] + (1 << 31)) % (1 << 32) - (1 << 31) if values else None
 

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from vppacc.arrays import _h5py_lock
 from vppacc.arrays._chunked.cover import Integers
 from vppacc.arrays._chunked.holders import LeftToLibrary
 from vppacc.arrays._chunked.sink import Sink
@@ -47,6 +48,6 @@ def _chunk_options(dataset: h5py.Dataset) -> int:
     """h5py does not offer this function of HDF5's, but its extensions are linked with it."""
     properties, options = dataset.id.get_create_plist(), ctypes.c_uint(1)
     library = ctypes.PyDLL(h5py.h5p.__file__)
-    with h5py._objects.phil:
+    with _h5py_lock.as_h5py_takes_it():
         library.H5Pget_chunk_opts(ctypes.c_int64(properties.id), ctypes.byref(options))
     return options.value

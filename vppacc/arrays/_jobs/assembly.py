@@ -11,10 +11,10 @@ import numpy as np
 
 import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
+from vppacc.arrays._boxes import Box, shape_of, slices_of
 from vppacc.arrays._jobs.feed import Feed
 from vppacc.arrays._jobs.runner import Runner
 from vppacc.arrays._jobs.shaping import Shaping
-from vppacc.arrays._outputs.boxes import Box, shape_of, slices_of
 from vppacc.arrays._outputs.targets import Encoded, Kind, Packed, Target, kind_mismatch
 from vppacc.arrays._selection import Shape
 from vppacc.arrays._turns import Gate

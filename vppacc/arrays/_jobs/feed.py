@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 import vppacc as vpp
 from vppacc._threads.interrupts import keeping_interrupts
-from vppacc.arrays._block import block_at
+from vppacc.arrays._block import blocks_at
+from vppacc.arrays._boxes import slices_of, whole_box
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._jobs.inputs import Inputs
-from vppacc.arrays._selection import Shape, select
+from vppacc.arrays._selection import Shape
 from vppacc.arrays._source import Source
 from vppacc.arrays._tiles.cache import TileCache
 from vppacc.arrays._tiles.layout import layout_of
@@ -79,8 +80,8 @@ class Feed:
             keywords = {**keywords, "position": slices}
 
         def next_part(position: Shape) -> vpp.Storable:
-            widened = self.tiling.widened(position)
-            slices.latest = tuple(slice(axis.start, axis.stop) for axis in widened)
+            if self._with_position:
+                slices.latest = slices_of(self.tiling.widened(position))
             return part_for(position)
 
         sharers = sum(view.tiling.rereads for view in self._views)
@@ -89,7 +90,7 @@ class Feed:
             columns: list[Iterable[Any]] = []
             for view, watch in zip(self._views, watches, strict=True):
                 if view.is_constant:
-                    columns.append(vpp.repeat(read_whole(view.source, watch)))
+                    columns.append(vpp.repeat(_read_whole(view.source, watch)))
                     continue
                 blocks = view.blocks(next(turns), watch, self.order, sharers)
                 columns.append(stack.enter_context(contextlib.closing(blocks)))
@@ -121,13 +122,7 @@ class _View:
         source, tiling, counts = self.source, self.tiling, self._counts
         order = tuple(map(min, order[self._axes], counts))
         cache = TileCache(source, tiling, order, sharers) if tiling.rereads else None
-        try:
-            for position in positions:
-                yield block_at(source, tiling, self._own(position), watch, cache)
-        except GeneratorExit:
-            if cache:
-                cache.drop()
-            raise
+        return blocks_at(source, tiling, map(self._own, positions), watch, cache)
 
 
 class _Slices(vpp.Loadable):
@@ -148,9 +143,6 @@ class _Slices(vpp.Loadable):
         return self.latest
 
 
-def read_whole(source: Source, watch: Watch) -> NDArray[Any]:
-    items = np.empty(source.shape, source.dtype)
-    if items.nbytes:
-        with keeping_interrupts(), watch.reading(None):
-            source.read_into(select(source.shape, ...), items.reshape(-1).view(np.uint8))
-    return items
+def _read_whole(source: Source, watch: Watch) -> NDArray[Any]:
+    with keeping_interrupts(), watch.reading(None):
+        return np.ndarray(source.shape, source.dtype, source.bytes_in(whole_box(source.shape)))

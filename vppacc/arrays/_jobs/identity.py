@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 import os
 import pickle
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import xxhash
 
 import vppacc as vpp
@@ -23,11 +21,10 @@ from vppacc._files.versions import version_of
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._array import Array, open
 from vppacc.arrays._block import Block
+from vppacc.arrays._boxes import Box, shares_of, whole_box
 from vppacc.arrays._folders import Snapshot
-from vppacc.arrays._outputs.boxes import Box, shares_of
 from vppacc.arrays._places import HDF5, NETCDF, ZARR, Place, library_of
 from vppacc.arrays._source import Source
-from vppacc.arrays._tiles.cells import selection_of
 
 _SAMPLES, _SAMPLED_ITEMS = 16, 1 << 14
 _SHARE = 1 << 22  # in items
@@ -91,7 +88,8 @@ class _Digester(pickle.Pickler):
         if own.kind and own.kind != NETCDF and stamps[0]:
             return own.part, stamps
         if own.is_memory and 0 not in source.shape:
-            return _items_in(source, shares_of(_whole(source), (1,) * len(source.shape), _SHARE))
+            shape = source.shape
+            return _items_in(source, shares_of(whole_box(shape), (1,) * len(shape), _SHARE))
         where = str(own.holder) if own.kind == ZARR else None
         files = sorted(map(repr, filter(None, stamps)))
         return where, own.is_memory or own.part, files, _items_in(source, _samples_of(source))
@@ -119,10 +117,6 @@ def _of_code(value: Any) -> Any:
     return value.__name__ if inspect.ismodule(value) else None
 
 
-def _whole(source: Source) -> Box:
-    return tuple(map(range, source.shape))
-
-
 def _samples_of(source: Source) -> Iterator[Box]:
     """Boxes along its diagonal, since the edges of two arrays are often alike."""
     side = max(1, round(_SAMPLED_ITEMS ** (1 / max(1, len(source.shape)))))
@@ -135,9 +129,6 @@ def _samples_of(source: Source) -> Iterator[Box]:
 def _items_in(source: Source, boxes: Iterator[Box]) -> str:
     digest = xxhash.xxh3_128()
     for box in boxes:
-        memory = np.zeros(math.prod(map(len, box)) * source.dtype.itemsize, np.uint8)
-        if len(memory):
-            with keeping_interrupts():
-                source.read_into(selection_of(box), memory)
-        digest.update(memory.data)
+        with keeping_interrupts():
+            digest.update(source.bytes_in(box).data)
     return digest.hexdigest()

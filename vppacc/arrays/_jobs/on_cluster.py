@@ -18,6 +18,7 @@ import numpy as np
 
 import vppacc as vpp
 from vppacc import cluster
+from vppacc.arrays._boxes import Box
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._jobs.assembly import Assembly
 from vppacc.arrays._jobs.combining import Node, Pairs
@@ -29,7 +30,6 @@ from vppacc.arrays._jobs.reduction import Answer, Reduction
 from vppacc.arrays._jobs.runner import Runner
 from vppacc.arrays._jobs.shaping import Shaping
 from vppacc.arrays._jobs.shared_storage import require_shared_sources
-from vppacc.arrays._outputs.boxes import Box
 from vppacc.arrays._outputs.choosing import target_for
 from vppacc.arrays._outputs.targets import Kind, Nowhere, Target
 from vppacc.arrays._selection import Shape

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,13 +14,12 @@ import numpy as np
 from vppacc._files import npy
 from vppacc._threads.interrupts import keeping_interrupts
 from vppacc.arrays._array import open
+from vppacc.arrays._boxes import shape_of, slices_of
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._handle import Handle
 from vppacc.arrays._npy import NpySource
-from vppacc.arrays._outputs.boxes import slices_of
 from vppacc.arrays._places import NETCDF, place_of_path
 from vppacc.arrays._source import Source
-from vppacc.arrays._tiles.cells import selection_of
 from vppacc.arrays._tiles.layout import layout_of
 from vppacc.arrays._tiles.tiling import Tiling
 
@@ -105,11 +103,9 @@ def _copy(source: Source, file: Any) -> None:
     tiling = Tiling(layout_of(source), None, 0)
     with watch.whole_job(may_be_rewritten=False):
         for box in map(tiling.covered, tiling.positions()):
-            selection = selection_of(box)
-            memory = np.empty(math.prod(selection.shape) * source.dtype.itemsize, np.uint8)
             with keeping_interrupts(), watch.reading(box):
-                source.read_into(selection, memory)
-            writer[slices_of(box)] = memory.view(source.dtype).reshape(selection.shape)
+                memory = source.bytes_in(box)
+            writer[slices_of(box)] = memory.view(source.dtype).reshape(shape_of(box))
 
 
 def _overlaps() -> ValueError:

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 import vppacc as vpp
+from vppacc.arrays._boxes import shape_of
 from vppacc.arrays._changes import Watch
 from vppacc.arrays._handle import masked_items
 from vppacc.arrays._jobs.combining import Pairs, like, listed, moved
 from vppacc.arrays._jobs.reduction import Reduction
-from vppacc.arrays._outputs.boxes import shape_of
 from vppacc.arrays._selection import Shape
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from vppacc.arrays._boxes import Box, slices_of
 from vppacc.arrays._jobs.combining import Combiner, Node, like, listed
 from vppacc.arrays._jobs.feed import Feed
 from vppacc.arrays._jobs.inputs import Inputs
-from vppacc.arrays._outputs.boxes import Box, slices_of
 from vppacc.arrays._selection import Shape, coordinates_in, strides_of
 from vppacc.arrays._tiles.tiling import Tiling
 

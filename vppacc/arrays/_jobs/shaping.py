@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from vppacc.arrays._boxes import Box, shape_of
 from vppacc.arrays._jobs.inputs import axes_in
-from vppacc.arrays._outputs.boxes import Box, shape_of
 from vppacc.arrays._selection import Shape
 from vppacc.arrays._tiles.defaults import Wishes
 from vppacc.arrays._tiles.tiling import Tiling

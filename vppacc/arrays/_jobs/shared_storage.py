@@ -11,8 +11,7 @@ import numpy as np
 
 from vppacc.arrays._jobs.inputs import Inputs
 from vppacc.arrays._jobs.outs import is_new_zarr
-from vppacc.arrays._outputs.choosing import is_zarr_array
-from vppacc.arrays._places import ZARR, whereabouts_of
+from vppacc.arrays._places import ZARR, is_zarr_array, whereabouts_of
 from vppacc.arrays._source import Source
 
 

@@ -17,7 +17,13 @@ from vppacc.arrays._folders import file_shape
 from vppacc.arrays._handle import Handle, is_lazy_in_dask
 from vppacc.arrays._outputs.chunked import EncodingTarget, GatheringTarget, Spare
 from vppacc.arrays._outputs.targets import ArrayTarget
-from vppacc.arrays._places import HDF5, ZARR, is_xarrays, library_of, wrapped_by_xarray
+from vppacc.arrays._places import (
+    is_dataset,
+    is_xarrays,
+    is_zarr_array,
+    library_of,
+    wrapped_by_xarray,
+)
 from vppacc.arrays._selection import Shape
 from vppacc.codecs.choosing import Unsupported, encoder_for
 
@@ -51,16 +57,8 @@ def target_for(out: Any, memory_limit: int | None) -> ArrayTarget:
         return GatheringTarget(handle, chunks, files, spare)
 
 
-def is_zarr_array(out: Any) -> bool:
-    return type(out) is getattr(sys.modules.get(ZARR), "Array", None) and hasattr(out, "metadata")
-
-
-def _is_dataset(out: Any) -> bool:
-    return type(out) is getattr(sys.modules.get(HDF5), "Dataset", None)
-
-
 def _is_read_only(out: Any) -> bool:
-    if _is_dataset(out):
+    if is_dataset(out):
         return bool(out.file.mode == "r")
     if is_zarr_array(out):
         return bool(out.read_only)
@@ -69,13 +67,13 @@ def _is_read_only(out: Any) -> bool:
 
 def _files_of(out: Any) -> Shape | None:
     """The shape of its shards or chunks, if writing a part of one means rewriting it."""
-    if _is_dataset(out) and not out.dtype.shape:
+    if is_dataset(out) and not out.dtype.shape:
         return out.chunks if out.id.get_create_plist().get_nfilters() else None
     return file_shape(out) if is_zarr_array(out) else None
 
 
 def _sink_for(out: Any, handle: Handle) -> Sink:
-    if _is_dataset(out):
+    if is_dataset(out):
         from vppacc.arrays._hdf5.writing import DatasetSink
 
         return DatasetSink(handle)
@@ -87,6 +85,6 @@ def _sink_for(out: Any, handle: Handle) -> Sink:
 def _folder_beside(out: Any, handle: Handle) -> str | None:
     """The output's own disk is the likeliest to have room for a layer of its chunks."""
     path = handle.whereabouts.own.path
-    folder = path and _is_dataset(out) and os.path.dirname(os.path.realpath(path))
+    folder = path and is_dataset(out) and os.path.dirname(os.path.realpath(path))
     folder = folder or path
     return folder if folder and os.access(folder, os.W_OK) else None

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vppacc._threads.sharing import share_out
+from vppacc.arrays._boxes import Box, cells_in, rounded_out, shares_of, slices_of
 from vppacc.arrays._chunked.sink import Sink
 from vppacc.arrays._handle import Handle
-from vppacc.arrays._outputs.boxes import Box, cells_in, rounded_out, shares_of, slices_of
 from vppacc.arrays._outputs.converting import converted
 from vppacc.arrays._outputs.leftovers import Leftovers
 from vppacc.arrays._outputs.targets import ArrayTarget, Encoded, Kind, Packed

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_ADDED_DTYPE = 2  # `dtype.isbuiltin` for bfloat16 and its kin
+ADDED_DTYPE = 2  # `dtype.isbuiltin` for bfloat16 and its kin
 
 
 def converted(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -84,11 +84,11 @@ def _converted_records(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[An
 
 
 def _is_inexact(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fc" or (dtype.isbuiltin == _ADDED_DTYPE and "float" in dtype.name)
+    return dtype.kind in "fc" or (dtype.isbuiltin == ADDED_DTYPE and "float" in dtype.name)
 
 
 def _family(dtype: np.dtype[Any]) -> str:
-    if dtype.kind in "biufc" or dtype.isbuiltin == _ADDED_DTYPE:
+    if dtype.kind in "biufc" or dtype.isbuiltin == ADDED_DTYPE:
         return "number"
     return "text" if dtype.kind in "SU" else dtype.kind
 

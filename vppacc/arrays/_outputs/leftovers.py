@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vppacc._files.inspecting import naming
-from vppacc.arrays._outputs.boxes import Box, rounded_out, shape_of, shares_of, slices_of
+from vppacc.arrays._boxes import Box, rounded_out, shape_of, shares_of, slices_of
 from vppacc.arrays._selection import Shape
 
 _SHARE = 32 << 20  # what is complete may be a whole layer of chunks, so it is given in shares

@@ -11,13 +11,14 @@ import numpy as np
 from vppacc.arrays._packing import MASKING, SCALING
 from vppacc.arrays._selection import Shape
 from vppacc.arrays._source import Source
+from vppacc.codecs.recipes import first_signed
+from vppacc.codecs.stages import BLOSC_CODECS
 
 _USUAL_CHUNK = 4 << 20
 _SMALLEST_CHUNK = 256 << 10
 _RANGES = "valid_range", "valid_min", "valid_max"  # which the conventions give in packed numbers
 
 _DEFLATE, _BLOSC, _ZSTD = 1, 32001, 32015
-_BLOSC_CODECS = "blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd"
 _BLOSC_SHUFFLES = "noshuffle", "shuffle", "bitshuffle"
 
 
@@ -108,10 +109,9 @@ def _as_in_zarr_2(code: int, values: Sequence[int]) -> tuple[str, dict[str, Any]
     """An HDF5 filter, whose last values may be left out."""
     if code == _BLOSC:
         options: dict[str, Any] = dict(zip(["clevel", "shuffle"], values[4:], strict=False))
-        return "blosc", {**options, "cname": _BLOSC_CODECS[values[6] if len(values) > 6 else 0]}
-    levels = np.array(values[:1], np.uint32).view(np.int32).tolist()  # zstd's may be negative
+        return "blosc", {**options, "cname": BLOSC_CODECS[values[6] if len(values) > 6 else 0]}
     name = {_DEFLATE: "zlib", _ZSTD: "zstd"}.get(code, "")
-    return name, dict(zip(["level"], levels, strict=False))
+    return name, {"level": first_signed(values)} if values else {}
 
 
 def _attributes_like(source: Source) -> dict[str, Any]:

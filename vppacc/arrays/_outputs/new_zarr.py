@@ -11,10 +11,10 @@ from typing import Any
 import zarr
 from zarr.dtype import parse_dtype
 
-from vppacc._files.inspecting import probe
-from vppacc.arrays._folders import keys_of
-from vppacc.arrays._outputs.boxes import Box, cells_in, rounded_out, shares_of
+from vppacc.arrays._boxes import Box, cells_in, rounded_out, shares_of, whole_box
+from vppacc.arrays._folders import keys_of, sizes_of
 from vppacc.arrays._outputs.choosing import target_for
+from vppacc.arrays._outputs.converting import ADDED_DTYPE
 from vppacc.arrays._outputs.draft import Draft, store_at
 from vppacc.arrays._outputs.likeness import Likeness
 from vppacc.arrays._outputs.targets import ArrayTarget, Encoded, Kind, Packed, Target, kind_mismatch
@@ -61,7 +61,9 @@ class NewZarrTarget(Target):
     def _create(self, kind: Kind) -> Any:
         dtype = kind.dtype.newbyteorder("=")
         refusal = TypeError(f"Zarr cannot store the result's {dtype}. Convert it in the kernel.")
-        if dtype.isbuiltin == 2 and dtype.kind == "V":  # it would take bfloat16 for two raw bytes
+        if (
+            dtype.isbuiltin == ADDED_DTYPE and dtype.kind == "V"
+        ):  # it would take bfloat16 for two raw bytes
             raise refusal
         try:
             parse_dtype(dtype, zarr_format=3)
@@ -79,14 +81,11 @@ class NewZarrTarget(Target):
         """An empty file is what a power cut leaves."""
         if not all(place):
             return True
-        files = self.array.shards or self.array.chunks
-        for share in shares_of(
-            rounded_out(place, files, self.array.shape), files, _FILES_AT_ONCE * math.prod(files)
-        ):
-            for key in keys_of(self.array.metadata, cells_in(share, files)):
-                if not getattr(probe(f"{self.draft.folder}/{key}"), "st_size", 0):
-                    return False
-        return True
+        array = self.array
+        files = array.shards or array.chunks
+        whole, count = rounded_out(place, files, array.shape), _FILES_AT_ONCE * math.prod(files)
+        keys = (keys_of(array.metadata, cells_in(s, files)) for s in shares_of(whole, files, count))
+        return all(all(sizes_of(self.draft.folder, some)) for some in keys)
 
     def room_for(self, kind: Kind, place: Box, nbytes: int, is_on_device: bool) -> int:
         return self._inner.room_for(kind, place, nbytes, is_on_device) if self._inner else nbytes
@@ -108,7 +107,7 @@ class NewZarrTarget(Target):
         if not self._inner:
             return
         assert self.shape is not None
-        if not self._has_all(tuple(map(range, self.shape))):
+        if not self._has_all(whole_box(self.shape)):
             cause = "Files of the unfinished output have gone, or were written elsewhere"
             raise OSError(errno.ESTALE, cause, self.draft.name)
         self.draft.sweep()

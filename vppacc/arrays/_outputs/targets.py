@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vppacc._files import npy
+from vppacc.arrays._boxes import Box, slices_of
 from vppacc.arrays._handle import Handle, masked_items
-from vppacc.arrays._outputs.boxes import Box, slices_of
 from vppacc.arrays._outputs.converting import converted, require_packable
 from vppacc.arrays._places import BYTES, Place, Whereabouts, library_of
 from vppacc.arrays._selection import Shape

@@ -8,10 +8,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from vppacc.arrays._boxes import Box
 from vppacc.arrays._selection import Shape
 from vppacc.arrays._source import Source
 from vppacc.arrays._tiles.bands import LARGEST_BYTES, Cut, sweep_of, turn_of
-from vppacc.arrays._tiles.cells import Box, Cell, CellReading, Cells
+from vppacc.arrays._tiles.cells import Cell, CellReading, Cells
 from vppacc.arrays._tiles.tiling import Tiling
 
 

@@ -12,22 +12,16 @@ import mmap
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vppacc.arrays import _h5py_lock
-from vppacc.arrays._selection import Selection
+from vppacc.arrays._boxes import Box, selection_of, shape_of, slices_of
 from vppacc.arrays._source import Reading, Source
 
-Box: TypeAlias = tuple[range, ...]
-
 _WORTH_MAPPING = 4 << 20
-
-
-def selection_of(box: Box) -> Selection:
-    return Selection(box, tuple(map(len, box)))
 
 
 class Cell:
@@ -60,7 +54,7 @@ class Cell:
                     self._items = self._unread.pop()()
                 finally:
                     self.has_failed = self._items is None
-        return None if self._items is None else self._items[_place_in(self.box, box)]
+        return None if self._items is None else self._items[slices_of(box, self.box)]
 
     def trimmed(self, box: Box) -> Cell:
         """A part of it, which no longer holds the rest once it has been read."""
@@ -93,13 +87,8 @@ def _memory_for(nbytes: int) -> NDArray[np.uint8]:
 
 
 def _items_in(memory: Any, box: Box, itemsize: int, is_transposed: bool = False) -> NDArray[Any]:
-    shape = tuple(map(len, box))
+    shape = shape_of(box)
     return np.ndarray(shape, f"V{itemsize}", memory, order="F" if is_transposed else "C")
-
-
-def _place_in(outer: Box, box: Box) -> tuple[slice, ...]:
-    axes = zip(outer, box, strict=True)
-    return tuple(slice(axis.start - wide.start, axis.stop - wide.start) for wide, axis in axes)
 
 
 class Cells:
@@ -156,7 +145,7 @@ class CellReading(Reading):
         block = _items_in(memory, self._box, self._source.dtype.itemsize)
         while self._parts:  # each is let go at once, since the block lives until its call ends
             cell, box = self._parts.pop(0)
-            block[_place_in(self._box, box)] = self._fetch(cell, box)
+            block[slices_of(box, self._box)] = self._fetch(cell, box)
         while self._trimmed:
             with contextlib.suppress(Exception):  # those that need it will find out
                 (cell := self._trimmed.pop()).part(cell.box, may_read=self.cells.nbytes > 0)
@@ -175,6 +164,4 @@ class CellReading(Reading):
             chunks = source.chunks or ()
             if selection.count_chunks(chunks) == selection_of(cell.box).count_chunks(chunks):
                 raise
-        memory = np.empty(math.prod(selection.counts) * source.dtype.itemsize, np.uint8)
-        source.read_into(selection, memory)
-        return _items_in(memory, box, source.dtype.itemsize)
+        return _items_in(source.bytes_in(box), box, source.dtype.itemsize)

@@ -31,9 +31,9 @@ class Wishes(NamedTuple):
     """Likewise whole shards, or else chunks."""
     needs_rows: bool = False
     room: int = 1 << 62
-    """In bytes. Only a chunk of the source, or a halo, makes a block larger than this."""
+    """In bytes. The most that a block may grow to, for the results' chunks or against its halo."""
     enough: int = 1 << 62
-    """In bytes. Only its chunks or its halo make a block larger than this."""
+    """In bytes. What it is filled up to, if that is less than the usual size."""
 
 
 def default_tile(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:

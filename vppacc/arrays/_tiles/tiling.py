@@ -30,7 +30,7 @@ class Tiling:
             axes = zip(lengths, steps, shape, strict=True)
             lengths = tuple(max(step, n - n % step) if n < end else n for n, step, end in axes)
         else:
-            lengths = checked_tile(shape, tile)
+            lengths = _checked_tile(shape, tile)
         self.tile = tuple(
             max(1, length if axis in wishes.whole_axes or 0 in shape else lengths[axis])
             for axis, length in enumerate(shape)
@@ -57,7 +57,7 @@ class Tiling:
         return positions_in(grid, order or tuple(max(1, count) for count in grid))
 
 
-def checked_tile(shape: Shape, tile: Any) -> Shape:
+def _checked_tile(shape: Shape, tile: Any) -> Shape:
     sizes = list(tile) if np.ndim(tile) else [tile]
     if len(sizes) > len(shape):
         raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -45,9 +46,13 @@ class ZarrSource(ChunkedSource):
                 "items. Its metadata is damaged: get a new copy."
             )
         super().__init__(array)
-        with contextlib.suppress(LeftToLibrary):
-            self.steps = encoding_of(array)[0].steps
         self._require_folder()
+
+    @functools.cached_property
+    def steps(self) -> Any:  # type: ignore[override]
+        with contextlib.suppress(LeftToLibrary):
+            return encoding_of(self.array)[0].steps
+        return ()
 
     def _require_folder(self) -> None:
         """A store that has gone looks like one whose chunks were never written."""

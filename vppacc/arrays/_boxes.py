@@ -8,11 +8,19 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vppacc.arrays._chunked.cover import Integers
-from vppacc.arrays._selection import Shape
+from vppacc.arrays._selection import Selection, Shape
 
 Box: TypeAlias = tuple[range, ...]
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def selection_of(box: Box) -> Selection:
+    return Selection(box, shape_of(box))
 
 
 def shape_of(box: Box) -> Shape:
@@ -33,11 +41,11 @@ def rounded_out(box: Box, cell: Shape, shape: Shape) -> Box:
     )
 
 
-def cells_in(box: Box, cell: Shape) -> Integers:
+def cells_in(box: Box, cell: Shape) -> NDArray[np.int64]:
     """A row of coordinates for each cell that it touches, in C order."""
     firsts = [axis.start // size for axis, size in zip(box, cell, strict=True)]
     counts = [-(-axis.stop // size) - n for axis, size, n in zip(box, cell, firsts, strict=True)]
-    rows: Integers = np.indices(counts).reshape(len(box), math.prod(counts)).T + firsts
+    rows: NDArray[np.int64] = np.indices(counts).reshape(len(box), math.prod(counts)).T + firsts
     return rows
 
 
