@@ -9,10 +9,13 @@ typedef long long i64;
 constexpr u32 WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
+__device__ inline u32 lane() { return threadIdx.x % WARP; }
+
 // As in codec.py.
 constexpr i64 UNCOMPRESSED = 1ll << 62;
 constexpr i64 BAD_BLOCK = -1;
 constexpr i64 BAD_ROW = -2;
+constexpr i64 FOR_HOST = -3;
 constexpr i64 LARGEST_ROOM = 0x7fffffff;
 
 // A row of a table of streams.

@@ -25,9 +25,8 @@ __device__ inline u32 load_word(const u8* at) {
 
 // Sets to[i] = byte_at(i) for i = first, first + STRIDE, ... below count. No byte read may be one
 // that the call writes: the loads go out in groups, so that a group waits for memory only once.
-template <u32 STRIDE, class Source>
+template <u32 STRIDE, u32 GROUP = 8, class Source>
 __device__ inline void fill(u8* to, u32 first, u32 count, Source byte_at) {
-  constexpr u32 GROUP = 8;
   for (u32 i = first; i < count; i += GROUP * STRIDE) {
     u32 bytes[GROUP] = {};
 #pragma unroll
