@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +16,9 @@ from vppacc.codecs.stages import Stage
 
 Locate: TypeAlias = Callable[[], Iterable[Located]]
 """Finds those of a cover's chunks that were ever written."""
+
+_WARP = 32
+_BYTES_PER_WARP = 1 << 10  # every warp works out how to copy its box, so a small box gets few
 
 
 class Coding(NamedTuple):
@@ -38,11 +40,12 @@ class Coding(NamedTuple):
         return items.view(np.uint8)
 
     def place(self, xp: Any, decoded: Any, cover: Cover, boxes: Integers, output: Any) -> None:
-        """Copy boxes on the device. An item is moved as a few words, which are one more axis."""
-        itemsize, swaps = self.stored.itemsize, self.stored != self.native
-        word = self.stored.alignment if swaps else math.gcd(itemsize, 8)
-        axes = xp.asarray(np.vstack([cover.axes, (word, word)]))
-        table = np.column_stack([boxes, np.full(len(boxes), itemsize // word)])
-        grid = len(table), sharers(int(table[:, 2:].prod(axis=1).max()) * word)
-        arguments = decoded, xp.asarray(table), axes, len(axes), swaps, output
-        kernel_beside(__file__, "place.cu", f"place<u{8 * word}>")(grid, THREADS, arguments)
+        """Copy boxes on the device: see place.cu."""
+        itemsize = self.stored.itemsize
+        swapped = self.stored.alignment if self.stored != self.native else 0
+        table = xp.asarray(np.concatenate([cover.axes, boxes], axis=None))
+        largest = int(boxes[:, 2:].prod(axis=1).max()) * itemsize
+        grid = len(boxes), sharers(largest)
+        threads = min(_WARP * -(-largest // _BYTES_PER_WARP), THREADS)
+        arguments = decoded, table, len(cover.axes), itemsize, swapped, output
+        kernel_beside(__file__, "place.cu", "place")(grid, threads, arguments)
