@@ -24,6 +24,7 @@ from vppacc.arrays._tiles.tiling import Tiling
 # the block does not fit. So what cannot possibly work is refused first.
 _LARGEST = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _MOST_CHUNKS = 1 << 22
+_MOST_OF_A_LIMIT = 1 / 3  # for a block whose codec needs scratch memory on the device
 
 
 class Block(vpp.Loadable):
@@ -161,10 +162,17 @@ class Block(vpp.Loadable):
         if cache and tile and (shared := cache.plan(tile, self._memory_limit, is_whole_job)):
             return shared
         reading = self._source.plan(self._selection, self._unpacker)
+        if self._crowds_out_others(reading):
+            reading = self._source.plan(self._selection, unpacker=None)
         if not reading.needs_this_thread(is_whole_job):
             return reading
         with self._watch.reading(self._covered):
             return LoadedReading(reading)
+
+    def _crowds_out_others(self, reading: Reading) -> bool:
+        if self._memory_limit is None or not self._source.appetite.needs_scratch:
+            return False
+        return reading.nbytes + reading.unpacked_nbytes > _MOST_OF_A_LIMIT * self._memory_limit
 
     def _require_modest_size(self) -> None:
         if self._decoded_bytes > _LARGEST:

@@ -142,7 +142,7 @@ class PackedSource(Source):
         super().__init__(packed.shape, packing.dtype, packed.chunks)
         self.packed, self._packing = packed, packing
         self.is_rescaled = packing.is_scaled or packing.stored != packed.dtype
-        self.route, self.reason = packed.route, packed.reason
+        self.route, self.reason, self.appetite = packed.route, packed.reason, packed.appetite
         self.whereabouts, self.dims, self.leads = packed.whereabouts, packed.dims, packed.leads
 
     def made_of(self) -> tuple[object, Sequence[Source]]:

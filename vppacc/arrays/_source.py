@@ -6,7 +6,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,10 +81,20 @@ class LoadedReading(Reading):
         return self._reading.unpack(data, acc)
 
 
+class Appetite(NamedTuple):
+    """What decoding a source on a GPU asks of its blocks."""
+
+    needs_scratch: bool = False
+    """Whether its codec takes several times a block's size, which the host's decoder does not."""
+    filling_bytes: int = 0
+    """The size of a block that keeps a large GPU busy."""
+
+
 class Source(ABC):
     route: Route
     reason: str
     """A sentence that says why it takes no quicker route. It is empty for the device's."""
+    appetite = Appetite()
     whereabouts: Whereabouts
     attrs: Mapping[str, Any] = {}
     dims: tuple[str | None, ...] | None = None

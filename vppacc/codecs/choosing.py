@@ -46,9 +46,10 @@ def framing_for(stages: Sequence[Stage], chunk_bytes: int) -> Framing:
         raise Unsupported("It is not compressed.")
     if not isinstance(codec, Codec):
         raise Unsupported(f"The device has no decoder for its compression ({codec.name}).")
-    if len(stages) > 1:
+    is_shuffled = [stage.kind for stage in stages] == [Kind.SHUFFLE, Kind.BARE]
+    if len(stages) > 1 and not is_shuffled:
         raise Unsupported("It has a shuffle or a checksum beside its codec.")
-    framing = Framing(stages[0], codec, chunk_bytes)
+    framing = Framing(stages[-1], codec, chunk_bytes, is_shuffled * stages[0].item_size)
     if framing.block_size > (largest := codec.largest_stream):
         raise Unsupported(f"Its blocks are over {largest >> 20} MiB, so the host is quicker.")
     return framing

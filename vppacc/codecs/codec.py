@@ -15,6 +15,8 @@ BAD_BLOCK = -1
 """A status: the stream is damaged, or decodes to more than its room."""
 BAD_ROW = -2
 """A status: the row reaches outside the arrays, or has a size or a room of 2 GiB or more."""
+FOR_HOST = -3
+"""A status: the stream needs something that the device lacks, so the host must judge it."""
 LARGEST_ROOM = (1 << 31) - 1
 
 
@@ -82,6 +84,14 @@ class Codec(HostCodec):
     largest_stream: int
     """In decoded bytes. The host's libraries decode a larger one sooner than a GPU does."""
 
+    def fewest_streams(self, nbytes: int) -> int:
+        """How many of this decoded size it takes for a GPU to be quicker than the host."""
+        return 1
+
+    def scratch_bytes(self, nbytes: int, streams: int) -> int:
+        """What `decode` allocates besides the statuses, for a target of this size."""
+        return 0
+
     @abstractmethod
     def decode(self, acc: vpp.VPP_ACC, source: Any, table: Any, target: Any) -> Any:
         """Decode streams, which may be any bytes at all, each within its own two ranges.
@@ -93,24 +103,6 @@ class Codec(HostCodec):
         Returns:
             An int64 for each row, on the device: the bytes that it decoded to, or a status.
         """
-
-    @abstractmethod
-    def encode(
-        self, acc: vpp.VPP_ACC, source: Any, target: Any, block_size: int, level: int
-    ) -> int:
-        """Compress `source` into the front of `target`, in the form that its own files have.
-
-        Args:
-            block_size: The most bytes of `source` that go into one stream.
-            level: As the codec's own tool counts them.
-
-        Returns:
-            The bytes written, for which it has waited.
-        """
-
-    @abstractmethod
-    def bound(self, nbytes: int) -> int:
-        """The room that `encode` needs for so many bytes."""
 
 
 def allocate(acc: vpp.VPP_ACC, nbytes: int) -> Any:

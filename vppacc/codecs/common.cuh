@@ -9,8 +9,6 @@ typedef long long i64;
 constexpr u32 WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-__device__ inline u32 lane() { return threadIdx.x % WARP; }
-
 // As in codec.py.
 constexpr i64 UNCOMPRESSED = 1ll << 62;
 constexpr i64 BAD_BLOCK = -1;

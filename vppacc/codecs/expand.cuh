@@ -5,7 +5,7 @@
 // from before the tile, is fetched. Any other becomes a link to an earlier byte of the tile. Each
 // link then takes over what its target holds, which halves every chain, until none is left.
 
-#include "common.cuh"
+#include "lanes.cuh"
 
 // Its places are in the output. The caller has checked that all of it is within bounds.
 struct Sequence {

@@ -1,7 +1,8 @@
 """Properties of the kernels, which test_damage.py runs under AddressSanitizer.
 
 The codec is called outside a run, one block at a time, so that every array is an
-allocation of its exact size. `python -m tests.filters.lz4.fuzz 5000` tries more examples.
+allocation of its exact size. `python -m tests.filters.lz4.fuzz 5000 200` tries 5,000
+examples, and damages the block of each in 200 ways.
 """
 
 import io
@@ -14,9 +15,10 @@ from hypothesis import strategies as st
 from tests.filters.lz4 import samples
 from vppacc.filters import lz4
 
+EXAMPLES, MUTATIONS = map(int, sys.argv[1:] or (60, 12))
 EMU = lz4.Compressor("emu")
 thorough = settings(
-    max_examples=int(sys.argv[1]) if sys.argv[1:] else 60,
+    max_examples=EXAMPLES,
     derandomize=True,
     deadline=None,
     database=None,
@@ -78,7 +80,7 @@ def damage(data, seed):
     frame = compress(data, 0)
     for skew in range(4):
         assert decompress(harmed(frame, rng), skew) in (None, data)
-    for _ in range(12):  # with no checksum in the way, the damage reaches the decoder
+    for _ in range(MUTATIONS):  # with no checksum in the way, the damage reaches the decoder
         block = harmed(frame[11:-8], rng)
         assert decompress(samples.frame_of(block)) == samples.liblz4_decode(block, 65536)
 

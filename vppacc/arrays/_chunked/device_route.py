@@ -20,7 +20,7 @@ from vppacc.arrays._chunked.holders import ENTRY, InMemory, Located, end_to_end
 from vppacc.arrays._chunked.host_route import HostReading
 from vppacc.arrays._source import Reading
 from vppacc.codecs.codec import allocate
-from vppacc.codecs.framings.framing import VECTOR, Framing, decoded_ranges
+from vppacc.codecs.framings.framing import VECTOR, Decoding, ForHost, Framing, decoded_ranges
 
 # Chunks that need placing are decoded in waves. A GPU wants many streams in a launch, so a wave may
 # be a little larger than the output. It is no larger than that, since a tile with a halo touches
@@ -28,6 +28,7 @@ from vppacc.codecs.framings.framing import VECTOR, Framing, decoded_ranges
 _WAVE_PER_OUTPUT = 1.25
 _SMALLEST_WAVE = 2 << 20
 _LARGEST_WAVE = 256 << 20
+_MOST_SCRATCH = 4 * _LARGEST_WAVE  # Whole chunks that would need more go in waves too.
 
 
 class _CompressedReading(Reading):
@@ -45,6 +46,10 @@ class _CompressedReading(Reading):
             memory = memory[entries["size"].sum() :]
         memory[...] = 0
 
+    def _decode_on_host(self, data: NDArray[np.uint8], output: NDArray[np.uint8]) -> None:
+        located = Located(InMemory(data), self._entries)
+        HostReading(self._coding, self._cover, lambda: [located]).load(output)
+
 
 class CpuReading(_CompressedReading):
     """The host's decoders run in the job, so that the blocks that wait for one stay small."""
@@ -54,8 +59,7 @@ class CpuReading(_CompressedReading):
         self.unpacked_nbytes = cover.nbytes
 
     def unpack(self, data: Any, acc: Any) -> Any:
-        output, located = allocate(acc, self._cover.nbytes), Located(InMemory(data), self._entries)
-        HostReading(self._coding, self._cover, lambda: [located]).load(output)
+        self._decode_on_host(data, output := allocate(acc, self._cover.nbytes))
         return output
 
 
@@ -66,9 +70,11 @@ class DeviceReading(_CompressedReading):
         super().__init__(coding, cover, located)
         self._framing = framing
         self._has_all = len(self._entries) == len(cover.chunks)
-        self._is_direct = self._has_all and cover.is_whole_chunks and coding.stored == coding.native
+        is_in_place = self._has_all and cover.is_whole_chunks and coding.stored == coding.native
+        scratch = framing.scratch_bytes(cover.nbytes)
+        self._is_direct = is_in_place and scratch <= _MOST_SCRATCH
         if self._is_direct:
-            self.unpacked_nbytes = cover.nbytes + framing.scratch_bytes(cover.nbytes)
+            self.unpacked_nbytes = cover.nbytes + scratch
             return
         spans = cover.spans[:, 1] - cover.spans[:, 0]
         rooms = 2 * VECTOR + np.minimum(spans + 2 * framing.block_size, coding.chunk_bytes)
@@ -84,21 +90,30 @@ class DeviceReading(_CompressedReading):
 
     def unpack(self, data: Any, acc: Any) -> Any:
         """It waits for the stream, so that no kernel sees damaged data."""
-        cover, chunks, numbers = self._cover, self._chunks, self._entries["number"]
-        output = allocate(acc, cover.nbytes)
+        output = allocate(acc, self._cover.nbytes)
+        decoding = Decoding(self._framing, acc, data, self._chunks)
+        self._decode(decoding, acc, output)
+        try:
+            decoding.require_sound(self._entries["number"])
+        except ForHost:
+            items = np.empty(self._cover.nbytes, np.uint8)
+            self._decode_on_host(data if acc.xp is np else data.get(), items)
+            return acc.xp.asarray(items)
+        return output
+
+    def _decode(self, decoding: Decoding, acc: Any, output: Any) -> None:
+        chunks, numbers = self._chunks, self._entries["number"]
         if self._is_direct:
             chunks["origin"] = numbers * self._coding.chunk_bytes
-            self._framing.decode(acc, data, chunks, numbers, output)
-            return output
+            decoding.decode(slice(0, len(chunks)), output)
+            return
         if not self._has_all:
             self._fill(acc.xp, output)
         for wave, nbytes in self._waves():
-            decoded = allocate(acc, nbytes)
-            self._framing.decode(acc, data, chunks[wave], numbers[wave], decoded)
+            decoding.decode(wave, decoded := allocate(acc, nbytes))
             boxes = self._boxes_in(numbers[wave], chunks["origin"][wave])
-            self._coding.place(acc.xp, decoded, cover, boxes, output)
+            self._coding.place(acc.xp, decoded, self._cover, boxes, output)
             del decoded
-        return output
 
     def _fill(self, xp: Any, output: Any) -> None:
         item = self._coding.filled(1, self._coding.native)

@@ -21,7 +21,9 @@ from vppacc.arrays._chunked.holders import GATHER, InMemory, LeftToLibrary, Loca
 from vppacc.arrays._chunked.host_route import ASSEMBLE, HostReading, WholeChunkReading
 from vppacc.arrays._library import LibrarySource
 from vppacc.arrays._selection import Selection, Shape, strides_of
-from vppacc.arrays._source import Reading, Unpacker, most_held_for
+from vppacc.arrays._source import Appetite, Reading, Unpacker, most_held_for
+from vppacc.arrays._tiles.defaults import Wishes, default_tile
+from vppacc.arrays._tiles.layout import Layout
 from vppacc.codecs.choosing import Step, Unsupported, framing_for, stages_for
 from vppacc.codecs.framings.framing import Framing
 from vppacc.codecs.stages import Damage, Foreign, table_of
@@ -56,7 +58,8 @@ class ChunkedSource(LibrarySource):
         try:
             self._coding = self._find_coding()
             self.route = "host"
-            self._framing = self._find_framing()
+            framing = self._framing = self._find_framing()
+            self._require_enough_work(framing)
             self.route, self.reason = "device", ""
         except (LeftToLibrary, Unsupported) as reason:
             self.reason = str(reason)
@@ -96,6 +99,26 @@ class ChunkedSource(LibrarySource):
         """Raises `Unsupported`, or `LeftToLibrary`, if the chunks are for the host to decode."""
         return framing_for(self._coding.stages, self.chunk_bytes)
 
+    def _require_enough_work(self, framing: Framing) -> None:
+        """A larger block than the default may go to the device all the same."""
+        chunks = self.chunks or ()
+        if framing.fewest_chunks <= self._count_chunks(self.shape):
+            needs_scratch = framing.codec.scratch_bytes(self.chunk_bytes, 1) > 0
+            self.appetite = Appetite(needs_scratch, framing.filling_bytes)
+        if framing.fewest_chunks == 1:
+            return
+        layout = Layout(self.shape, self.dtype.itemsize, chunks)
+        tile = default_tile(layout, (0,) * len(chunks), Wishes())
+        if (count := self._count_chunks(tuple(map(min, tile, self.shape)))) < framing.fewest_chunks:
+            raise Unsupported(
+                f"A default block has {count:,} of its chunks, and the host is quicker for fewer "
+                f"than {framing.fewest_chunks:,}."
+            )
+
+    def _count_chunks(self, tile: Shape) -> int:
+        axes = zip(tile, self.chunks or (), strict=True)
+        return math.prod(max(1, -(-length // size)) for length, size in axes)
+
     def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         if self.route != "library":
             cover = Cover(selection, self.chunks or (), self._strides, self.dtype.itemsize)
@@ -114,7 +137,9 @@ class ChunkedSource(LibrarySource):
         ):
             raise LeftToLibrary
         locate = partial(self._locate_sound, cover)
-        framing = self._framing if unpacker else None
+        framing = self._framing
+        if not unpacker or (framing and len(cover.chunks) < framing.fewest_chunks):
+            framing = None
         if framing or self.locates_when_planned:
             allowed = most_held_for(max(cover.nbytes, self.chunk_bytes))
             located = list(_within(allowed, locate()))

@@ -39,6 +39,7 @@ class MosaicSource(Source):
         self.leads = sources[0].leads  # those of the others may differ, which costs some reads
         slowest = max(sources, key=lambda source: get_args(Route).index(source.route))
         self.route, self.reason = slowest.route, slowest.reason
+        self.appetite = max(source.appetite for source in sources)
         self.whereabouts = whereabouts_of_parts([source.whereabouts for source in sources])
         bounds = [(axis.start, axis.stop) for part in parts for axis in part.place]
         self._starts, self._stops = np.reshape(bounds, (len(parts), len(shape), 2)).T

@@ -29,6 +29,7 @@ class ViewSource(Source):
         super().__init__(selection.shape, source.dtype, tuple(size for size, _ in grid) or None)
         self.leads = tuple(lead for _, lead in grid)
         self.route, self.reason, self.attrs = source.route, source.reason, source.attrs
+        self.appetite = source.appetite
         self.whereabouts = whereabouts_of_parts([source.whereabouts])
         self.is_rescaled = source.is_rescaled
         if (names := source.dims) is not None:

@@ -22,8 +22,9 @@ class Inputs:
         """A name or `None` for each axis."""
         self.lead = max(sources, key=lambda source: (math.prod(source.shape), len(source.shape)))
         """The first of the largest. Blocks follow its chunks, and a new array takes after it."""
-        whole = [source for source in sources if self.is_whole(source)] or [self.lead]
-        self.itemsize = sum(source.dtype.itemsize for source in whole)
+        self.whole = [source for source in sources if self.is_whole(source)] or [self.lead]
+        """Those that are not repeated, or else the lead."""
+        self.itemsize = sum(source.dtype.itemsize for source in self.whole)
         """The bytes that are read for each item, apart from those of sources that are repeated."""
 
     @classmethod

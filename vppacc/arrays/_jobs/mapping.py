@@ -113,7 +113,7 @@ def map_blocks(
             outputs.require_suitable_paths(outs, inputs, has_halo)
             targets = stack.enter_context(outputs.opened(outs, likeness, overwrite, job, limit))
             # Only now can default blocks be chosen, since they follow the chunks of the targets.
-            wishes = _wishes_of(shaping, targets, runner)
+            wishes = _wishes_of(shaping, targets, runner, inputs)
             tiling = Tiling(inputs.layout, shape, halo, wishes)
             _require_known_shapes(shaping, tiling, targets, runner)
             if client is None:
@@ -185,11 +185,14 @@ def _require_sense(runner: Runner, outs: list[Any], resume: bool, has_two_positi
         require_shared_outs(outs)
 
 
-def _wishes_of(shaping: Shaping, targets: Sequence[Target], runner: Runner) -> Wishes:
+def _wishes_of(
+    shaping: Shaping, targets: Sequence[Target], runner: Runner, inputs: Inputs
+) -> Wishes:
     chunked = [target for target in targets if target.chunks]
     wishes = shaping.wishes([each.chunks for each in chunked], [each.files for each in chunked])
     needs_rows = not all(target.takes_tiles for target in targets)
-    wishes = wishes._replace(needs_rows=needs_rows, room=runner.room_for_a_block)
+    room, filling = runner.room_for_a_block, runner.filling_bytes(inputs)
+    wishes = wishes._replace(needs_rows=needs_rows, room=room, filling=filling)
     return (
         wishes._replace(enough=_ENCODED_ON_CPU) if chunked and not runner.has_own_memory else wishes
     )

@@ -13,6 +13,7 @@ from vppacc.arrays._jobs.partials import combined
 from vppacc.arrays._jobs.progress import Progress, reporting
 from vppacc.arrays._jobs.reduction import Answer, Reduction
 from vppacc.arrays._jobs.runner import Runner, watching
+from vppacc.arrays._tiles.defaults import Wishes
 from vppacc.arrays._tiles.tiling import TileShape, Tiling
 
 
@@ -65,7 +66,7 @@ def reduce(
     """
     runner, inputs = Runner(acc, client), Inputs.of(sources)
     axes = None if axis is None else axes_in(axis, len(inputs.shape), "axis")
-    tiling = Tiling(inputs.layout, shape, 0)
+    tiling = Tiling(inputs.layout, shape, 0, Wishes(filling=runner.filling_bytes(inputs)))
     reduction = Reduction(inputs, tiling, axes, Combiner(combine), kwargs)
     answer = Answer(reduction)
     with contextlib.ExitStack() as stack:

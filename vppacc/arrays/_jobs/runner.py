@@ -16,6 +16,10 @@ from vppacc.arrays._places import Whereabouts
 _BLOCKS_UNDER_A_LIMIT = 16  # one that is decoded, with a result that is encoded, takes about 12
 _LARGEST_ON_CPU = 64 << 20  # many cores each hold a few, and large ones leave their caches
 
+# A block grows for a GPU's decoder only while it stays this small a part of the card's memory, of
+# a limit, and of each card's work, whose stages must still overlap.
+_BLOCKS_IN_A_CARD, _GROWN_BLOCKS_UNDER_A_LIMIT, _BLOCKS_IN_A_JOB = 64, 32, 8
+
 
 class Runner:
     def __init__(self, acc: Any, client: Any) -> None:
@@ -48,6 +52,18 @@ class Runner:
     def room_for_a_block(self) -> int:
         room = sys.maxsize if self.has_own_memory else _LARGEST_ON_CPU
         return min(room, max(1, (self.memory_limit or sys.maxsize) // _BLOCKS_UNDER_A_LIMIT))
+
+    def filling_bytes(self, inputs: Inputs) -> int:
+        """What default blocks grow to. Workers may have no GPU, so theirs do not grow."""
+        if self.client is not None or not self.has_own_memory:
+            return 0
+        devices = self.acc.devices
+        return min(
+            max(source.appetite.filling_bytes for source in inputs.whole),
+            min(int(device.total_memory) for device in devices) // _BLOCKS_IN_A_CARD,
+            (self.memory_limit or sys.maxsize) // _GROWN_BLOCKS_UNDER_A_LIMIT,
+            inputs.nbytes // (_BLOCKS_IN_A_JOB * len(devices)),
+        )
 
 
 @contextlib.contextmanager

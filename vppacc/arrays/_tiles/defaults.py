@@ -34,6 +34,8 @@ class Wishes(NamedTuple):
     """In bytes. The most that a block may grow to, for the results' chunks or against its halo."""
     enough: int = 1 << 62
     """In bytes. What it is filled up to, if that is less than the usual size."""
+    filling: int = 0
+    """In bytes. What it is filled up to, if that is more."""
 
 
 def default_tile(layout: Layout, halo: Shape, wishes: Wishes) -> Shape:
@@ -103,10 +105,10 @@ class _Sizes:
     def __init__(self, layout: Layout, halo: Shape, wishes: Wishes) -> None:
         self._shape, self._itemsize, self._chunks = layout.shape, layout.itemsize, layout.chunks
         self._halo, self._room = halo, wishes.room
-        self.usual = min(_USUAL_BYTES, wishes.room)
+        self.usual = min(max(_USUAL_BYTES, wishes.filling), _MOST_BYTES, wishes.room)
         self._thin = _THINNER_HALO if wishes.chunks else _THIN_HALO
         self._enough = min(self.usual, wishes.enough)
-        self._modest = min(_LARGEST_ROW_OF_CHUNKS, wishes.room)
+        self._modest = min(max(_LARGEST_ROW_OF_CHUNKS, self.usual), wishes.room)
         # A tile that is shorter than its halo would be nearly all wasted work.
         self._shortest = tuple(max(1, width) for width in halo)
         self._bound = max(_MOST_BYTES, self.with_halo(self._shortest))
@@ -125,7 +127,11 @@ class _Sizes:
     def rows_in(self, unit: int) -> Shape:
         outweighing = 2 * self._halo[0] / self._thin * self._row_bytes
         nbytes = min(max(self._enough, outweighing), self.usual)
-        return unit * max(1, round(nbytes / (unit * self._row_bytes))), *self._shape[1:]
+        fitting = (_MOST_BYTES // self._row_bytes - 2 * self._halo[0]) // unit
+        count = round(nbytes / (unit * self._row_bytes))
+        if nbytes > _USUAL_BYTES:
+            count = min(count, fitting)
+        return unit * max(1, count), *self._shape[1:]
 
     @property
     def _row_bytes(self) -> int:

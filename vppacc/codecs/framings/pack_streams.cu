@@ -3,7 +3,7 @@
 // Every chunk has the same `count` streams. The host adds up the chunks' sizes between the two
 // kernels, since it has to allocate the output.
 
-#include "../running_sum.cuh"
+#include "../lanes.cuh"
 #include "plan.cuh"
 
 // What a chunk holds of one stream.

@@ -39,11 +39,21 @@ class Lz4(Codec):
     def encode(
         self, acc: vpp.VPP_ACC, source: Any, target: Any, block_size: int, level: int
     ) -> int:
+        """Compress `source` into the front of `target`, as the blocks of a frame.
+
+        Args:
+            block_size: The most bytes of `source` that go into one block.
+            level: As the lz4 tool counts them.
+
+        Returns:
+            The bytes written, for which it has waited.
+        """
         if acc.device.kind == "cpu":
             return host.encode(source, target, block_size, level)
         return warps.encode(acc.xp, source, target)
 
     def bound(self, nbytes: int) -> int:
+        """The room that `encode` needs for so many bytes."""
         return nbytes + 2 * WORD * -(-nbytes // SMALLEST_BLOCK_SIZE)
 
 

@@ -10,7 +10,7 @@
 // came again. So every position is looked up, but only some are entered. A match may then be
 // noticed some bytes late, which is why it is extended backwards before it is written.
 
-#include "../running_sum.cuh"
+#include "../lanes.cuh"
 #include "warp.cuh"
 
 constexpr u32 BLOCK_BYTES = 1 << 16;

@@ -8,7 +8,7 @@
 // decodes on the `cpu` device and in the lz4 tool.
 
 #include "../expand.cuh"
-#include "../running_sum.cuh"
+#include "../lanes.cuh"
 #include "warp.cuh"
 
 // For each byte in a window of the input: if a token is there, how far it is to the next. The lanes
