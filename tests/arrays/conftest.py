@@ -4,6 +4,7 @@ import pytest
 
 from tests.arrays.kit import Bytes, Call
 from vppacc import arrays
+from vppacc.codecs.zstd import ZSTD
 
 
 @pytest.fixture
@@ -44,3 +45,10 @@ def reduce(device):
 def no_old_garbage():
     """Collecting an earlier test's dataset on one of our threads would wait for h5py's lock."""
     gc.collect()
+
+
+@pytest.fixture(params=["as usual", "however little"])
+def zstd_on_device(request, monkeypatch):
+    """Sends even small zstd arrays to the device, in the second of two runs."""
+    if request.param != "as usual":
+        monkeypatch.setattr(ZSTD, "fewest_streams", lambda nbytes: 1)

@@ -16,6 +16,7 @@ import numpy as np
 
 from tests.arrays import kit
 from vppacc import arrays
+from vppacc.codecs.zstd import ZSTD
 
 MUTATIONS = int(sys.argv[1]) if sys.argv[1:] else 40
 # The first chunk is whole, and the second lies at the edge. Neither is a multiple of 8 items.
@@ -68,9 +69,11 @@ def fuzz(path, codec, dtype, verdicts):
                     verdicts["by a decoder" if "a block" in str(error) else "by its header"] += 1
 
 
+ZSTD.fewest_streams = lambda nbytes: 1  # so that these small arrays reach its kernels too
 verdicts = collections.Counter()
 with tempfile.TemporaryDirectory() as folder:
     for codec, dtype in itertools.product(CODECS, ["<u4", ">u2"]):
         fuzz(Path(folder, "a.h5"), codec, dtype, verdicts)
 assert len(verdicts) == 3 and min(verdicts.values()) > verdicts.total() / 10, verdicts
+print(dict(verdicts), file=sys.stderr)
 print("in bounds")

@@ -87,8 +87,10 @@ def hdf5_filter(name):
         "blosc, bits": plugin.Blosc("lz4hc", shuffle=plugin.Blosc.BITSHUFFLE),
         "blosc, unshuffled": plugin.Blosc("lz4", shuffle=plugin.Blosc.NOSHUFFLE),
         "bitshuffle, zstd": plugin.Bitshuffle(cname="zstd"),
+        "bitshuffle, small zstd": plugin.Bitshuffle(nelems=256, cname="zstd"),
         "blosc, zstd": plugin.Blosc("zstd"),
         "zstd": plugin.Zstd(),
+        "shuffle, then zstd": {**plugin.Zstd(), "shuffle": True},
         "blosc, zlib": plugin.Blosc("zlib", shuffle=plugin.Blosc.BITSHUFFLE),
         "gzip": {"compression": "gzip"},
         "shuffle, gzip, checksum": {"compression": "gzip", "shuffle": True, "fletcher32": True},
@@ -105,7 +107,9 @@ def hdf5_filter(name):
 
 HDF5_ON_DEVICE = ["bitshuffle", "bitshuffle, small blocks", "lz4", "lz4, small blocks"]
 HDF5_ON_DEVICE += ["blosc", "blosc, bits", "blosc, unshuffled"]
-HDF5_ON_HOST = ["bitshuffle, zstd", "blosc, zstd", "blosc, zlib", "zstd", "gzip"]
+HDF5_ZSTD = ["bitshuffle, zstd", "blosc, zstd", "zstd", "shuffle, then zstd"]
+"""A small array of these is decoded on the host."""
+HDF5_ON_HOST = [*HDF5_ZSTD, "blosc, zlib", "gzip"]
 HDF5_ON_HOST += ["shuffle, gzip, checksum", "shuffle, then lz4", "lz4, then a checksum"]
 HDF5_ON_HOST += ["a shuffle alone", "a checksum alone"]
 HDF5_BY_LIBRARY = ["lzf", "blosc, its own"]

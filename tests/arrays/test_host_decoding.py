@@ -44,6 +44,7 @@ def manifest(data):
     return json.loads((data / "codecs/manifest.json").read_text())
 
 
+@pytest.mark.usefixtures("zstd_on_device")
 def test_streams_that_others_wrote(acc, data, manifest, tmp_path, monkeypatch):
     monkeypatch.delattr("vppacc.arrays._library.LibrarySource.read_with_library")
     for number, entry in enumerate(manifest["streams"]):
@@ -57,6 +58,7 @@ def test_streams_that_others_wrote(acc, data, manifest, tmp_path, monkeypatch):
         assert digest(kit.read(acc, array[...])) == entry["sha256"], entry
 
 
+@pytest.mark.usefixtures("zstd_on_device")
 def test_arrays_that_others_wrote(acc, data, manifest, tmp_path):
     (h5py, _), zarr = kit.need_hdf5(), pytest.importorskip("zarr")
     for entry in manifest["arrays"]:
@@ -127,6 +129,7 @@ ENCODERS = {"zstd": zstd, "gzip": gzip.compress, "zlib": zlib.compress}
 
 @pytest.mark.parametrize("nbytes", [0, 9_999, 10_001, 1 << 25])
 @pytest.mark.parametrize("codec", ENCODERS)
+@pytest.mark.usefixtures("zstd_on_device")
 def test_a_chunk_must_decode_to_its_size(acc, tmp_path, codec, nbytes):
     array = as_a_chunk(tmp_path / "a", ENCODERS[codec](bytes(nbytes)), 10_000, {"id": codec})
     with pytest.raises(ValueError, match=r"a/0: chunk \(0,\) is damaged: .* its size"):
@@ -136,6 +139,7 @@ def test_a_chunk_must_decode_to_its_size(acc, tmp_path, codec, nbytes):
 @pytest.mark.parametrize(
     ("codec", "between"), [("gzip", bytes(3)), ("zstd", b"\x50\x2a\x4d\x18\1\0\0\0?")]
 )
+@pytest.mark.usefixtures("zstd_on_device")
 def test_a_chunk_may_have_several_frames(acc, tmp_path, codec, between):
     stream = between.join(map(ENCODERS[codec], [b"one, ", b"two"])) + between
     array = as_a_chunk(tmp_path / "a", stream, 8, {"id": codec})
@@ -175,7 +179,7 @@ def test_the_route_is_named_with_its_reason(tmp_path):
         return array.route, array.why_not_on_device
 
     assert route_of("lz4") == ("device", None)
-    assert re.fullmatch(r"host .*\(zstd\)\. .* readers' threads\.", " ".join(route_of("zstd")))
+    assert re.fullmatch(r"host .*\(zlib\)\. .* readers' threads\.", " ".join(route_of("gzip")))
     assert re.fullmatch(r"library .*\(32000\)\. .* own library\.", " ".join(route_of("lzf")))
 
 

@@ -1,13 +1,14 @@
 """The child process of `host_cost`. It patches CuPy for good, so nothing may import it.
 
-Each copy, record and wait becomes 2 µs of C that lets go of the GIL, as CuPy's calls do. No bytes
-move. A back end that calls CUDA other than through `cupy.cuda.runtime` needs this model redone.
+Each copy, launch, record and wait becomes 2 µs of C that lets go of the GIL, as CuPy's calls do. No
+bytes move and no kernel runs. A back end that calls CUDA other than through CuPy needs this redone.
 """
 
 import ctypes
 import itertools
 import json
 import operator
+import os
 import sys
 from collections import Counter
 from functools import partial
@@ -17,8 +18,10 @@ import numpy as np
 
 import vppacc as vpp
 from tests import fakegpu
-from tests.benchmarks.harness import Bench
+from tests.benchmarks.harness import Bench, require
+from tests.fakegpu.binding import replace
 from tests.fakegpu.native import build
+from vppacc import arrays
 
 SPIN = """
 #include <time.h>
@@ -33,15 +36,20 @@ extern "C" int spin() {
 }
 """
 TIMED = [
-    "memcpyAsync",
     "eventRecord",
     "streamWaitEvent",
     "eventSynchronize",
     "streamSynchronize",
     "eventElapsedTime",
     "eventQuery",
+    "launchKernel",
+    "memsetAsync",
+    "eventCreateWithFlags",
+    "eventDestroy",
 ]
-FREE = ["getDevice", "setDevice"]
+FREE = ["getDevice", "setDevice", "streamIsCapturing", "pointerGetMemoryType", "_ensure_context"]
+TO_HOST = 2  # the kind of copy by which CuPy fetches an array
+STATUSES = np.full(2, 8192, np.int64).tobytes()  # as if the two streams of a frame were decoded
 
 
 class Model:
@@ -63,11 +71,19 @@ class Model:
             return call
 
         for name in TIMED:
-            setattr(self.runtime, name, timed_call(name))
+            replace(name, timed_call(name))
+
+        def copy(target, source, nbytes, kind=None, stream=None):
+            if kind == TO_HOST:
+                ctypes.memmove(target, STATUSES, min(nbytes, len(STATUSES)))
+            timed["memcpyAsync"] += 1
+            return spin()
+
+        replace("memcpyAsync", copy)
         # Taking a zero runs no Python, so it costs nothing, and the zeros that are left count it.
         self._zeros = {name: itertools.repeat(0, sys.maxsize) for name in FREE}
         for name, zeros in self._zeros.items():
-            setattr(self.runtime, name, partial(next, zeros))
+            replace(name, partial(next, zeros))
 
     def calls_of(self, function):
         before = self._counts()
@@ -88,6 +104,28 @@ class Idle(vpp.VPP_ACC):
 class Echo(vpp.VPP_ACC):
     def kernel(self, batch):
         return batch
+
+
+class Ignore(vpp.VPP_ACC):
+    def kernel(self, batch):
+        """It returns nothing, so nothing is downloaded."""
+
+
+class OnlyCalls(vpp.Loadable):
+    """The least that a block could cost: one read, two copies, three launches and one wait."""
+
+    nbytes = 4096
+
+    def __init__(self, runtime, descriptor):
+        self._runtime, self._descriptor = runtime, descriptor
+
+    def load(self, memory):
+        os.preadv(self._descriptor, [memory], 0)
+
+    def unpack(self, data, acc):
+        for _ in range(6):
+            self._runtime.eventQuery(0)
+        return data
 
 
 def iterations(acc, count, nbytes):
@@ -113,33 +151,58 @@ def mapped_items(acc, count):
     return run
 
 
+def mapped_frames(acc, count, path):
+    """The frames are small, so that the time is Python's and not that of copying from a file."""
+    frames = np.random.default_rng(0).poisson(2, (count, 64, 64)).astype(np.uint32)
+    with require("h5py").File(path, "w") as file:
+        codec = require("hdf5plugin").Bitshuffle()
+        file.create_dataset("data", data=frames, chunks=frames[:1].shape, **codec)
+    array = arrays.open(path)
+
+    def run():
+        assert sum(1 for _ in acc.map(array.iter_blocks(1))) == count
+
+    return run
+
+
 def three_streams(runtime, count):
     for _ in range(count):
         runtime.eventSynchronize(0)
-        runtime.memcpyAsync(0)
+        runtime.memcpyAsync(0, 0, 0)
         runtime.eventRecord(0)
         runtime.streamWaitEvent(0)
         runtime.eventRecord(0)
         runtime.streamWaitEvent(0)
-        runtime.memcpyAsync(0)
+        runtime.memcpyAsync(0, 0, 0)
         runtime.eventRecord(0)
 
 
-def main(bench):
-    model, count = Model(), bench.size(3000, toy=30)
+def against_three_streams(bench, model, count):
     cases = {
         "small": (Idle, partial(iterations, nbytes=64)),
         "large": (Idle, partial(iterations, nbytes=1 << 20)),
         "map": (Echo, mapped_items),
     }
-    measured = {}
     for case, (kind, prepare) in cases.items():
         with kind("cuda") as acc:
-            ours = prepare(acc, count)
-            seconds = bench.race(peer=partial(three_streams, model.runtime, count), ours=ours)
-            measured[case] = {"count": count, "seconds": seconds, "calls": model.calls_of(ours)}
+            yield case, prepare(acc, count), partial(three_streams, model.runtime, count)
+
+
+def against_empty_items(bench, model, count):
+    with Ignore("cuda") as acc:
+        frames = mapped_frames(acc, count, bench.folder / "frames.h5")
+        yield "frames", frames, mapped_items(acc, count)
+        calls = partial(OnlyCalls, model.runtime, os.open(bench.folder / "frames.h5", os.O_RDONLY))
+        yield "calls", lambda: [*acc.map(calls() for _ in range(count))], mapped_items(acc, count)
+
+
+def main(bench, comparison):
+    model, count, measured = Model(), bench.size(3000, toy=30), {}
+    for case, ours, peer in globals()[comparison](bench, model, count):
+        seconds = bench.race(peer=peer, ours=ours)
+        measured[case] = {"count": count, "seconds": seconds, "calls": model.calls_of(ours)}
     print(json.dumps(measured))
 
 
 if __name__ == "__main__":
-    main(Bench(Path(sys.argv[1]), toy=sys.argv[2] == "toy"))
+    main(Bench(Path(sys.argv[1]), toy=sys.argv[2] == "toy"), sys.argv[3])

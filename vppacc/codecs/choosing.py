@@ -49,7 +49,7 @@ def framing_for(stages: Sequence[Stage], chunk_bytes: int) -> Framing:
     is_shuffled = [stage.kind for stage in stages] == [Kind.SHUFFLE, Kind.BARE]
     if len(stages) > 1 and not is_shuffled:
         raise Unsupported("It has a shuffle or a checksum beside its codec.")
-    framing = Framing(stages[-1], codec, chunk_bytes, is_shuffled * stages[0].item_size)
+    framing = Framing(stages, codec, chunk_bytes)
     if framing.block_size > (largest := codec.largest_stream):
         raise Unsupported(f"Its blocks are over {largest >> 20} MiB, so the host is quicker.")
     return framing

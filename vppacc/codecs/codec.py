@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import vppacc as vpp
 
@@ -108,3 +109,8 @@ class Codec(HostCodec):
 def allocate(acc: vpp.VPP_ACC, nbytes: int) -> Any:
     """On the host, the device's cache spares the system clearing new pages every time."""
     return acc.device.allocate(nbytes).array if acc.xp is np else acc.xp.empty(nbytes, np.uint8)
+
+
+def to_host(array: Any) -> NDArray[Any]:
+    """It waits for the stream."""
+    return array if isinstance(array, np.ndarray) else np.asarray(array.get())

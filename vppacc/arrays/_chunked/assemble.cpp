@@ -1,7 +1,7 @@
 // Decodes chunks on the host, and puts their wanted items in their places in the output.
 
 #include "../../codecs/undo.h"
-#include "entry.h"
+#include "../../codecs/entry.h"
 
 // The steps along one axis, in bytes.
 struct Axis {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from vppacc.arrays._selection import Axis, Selection, Shape, strides_of
 
 Integers: TypeAlias = NDArray[np.int64]
+
+_MOST_SHARED_CHUNKS = 1024
 
 
 class Cover:
@@ -56,6 +59,31 @@ class Cover:
             for axis, size, ours, theirs in zip(axes, sizes, output_strides, strides, strict=True)
         )
         """Whether the output is nothing but whole chunks, end to end."""
+
+
+def cover_of(selection: Selection, sizes: Shape, strides: Shape, itemsize: int) -> Cover:
+    """The blocks of a job mostly fall on the grid in the same few ways, so they share the work."""
+    axes = [axis for axis in selection.axes if isinstance(axis, range)]
+    if len(axes) < len(sizes) or selection.count_chunks(sizes) > _MOST_SHARED_CHUNKS:
+        return Cover(selection, sizes, strides, itemsize)
+    corner = [axis.start // size for axis, size in zip(axes, sizes, strict=True)]
+    moved = (
+        range(axis.start - number * size, axis.stop - number * size, axis.step)
+        for axis, number, size in zip(axes, corner, sizes, strict=True)
+    )
+    cover = copy.copy(_from_first_chunk(tuple(moved), sizes, strides, itemsize))
+    cover.chunks = cover.chunks + np.array(corner, np.int64)
+    return cover
+
+
+@functools.lru_cache(maxsize=32)
+def _from_first_chunk(
+    axes: tuple[range, ...], sizes: Shape, strides: Shape, itemsize: int
+) -> Cover:
+    cover = Cover(Selection(axes, tuple(map(len, axes))), sizes, strides, itemsize)
+    for table in cover.axes, cover.spans, cover.boxes, cover.owners:
+        table.flags.writeable = False
+    return cover
 
 
 class _Cuts(NamedTuple):

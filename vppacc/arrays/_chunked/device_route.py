@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from vppacc.arrays._chunked.coding import Coding
 from vppacc.arrays._chunked.cover import Cover
-from vppacc.arrays._chunked.holders import ENTRY, InMemory, Located, end_to_end
+from vppacc.arrays._chunked.holders import InMemory, Located, all_entries, end_to_end
 from vppacc.arrays._chunked.host_route import HostReading
 from vppacc.arrays._source import Reading
-from vppacc.codecs.codec import allocate
-from vppacc.codecs.framings.framing import VECTOR, Decoding, ForHost, Framing, decoded_ranges
+from vppacc.codecs.codec import allocate, to_host
+from vppacc.codecs.framings.framing import VECTOR, Decoding, ForHost, Framing
 
 # Chunks that need placing are decoded in waves. A GPU wants many streams in a launch, so a wave may
 # be a little larger than the output. It is no larger than that, since a tile with a halo touches
@@ -36,7 +36,7 @@ class _CompressedReading(Reading):
 
     def __init__(self, coding: Coding, cover: Cover, located: Sequence[Located]) -> None:
         self._coding, self._cover, self._located = coding, cover, located
-        self._entries = end_to_end(np.concatenate([np.empty(0, ENTRY), *(e for _, e in located)]))
+        self._entries = end_to_end(all_entries(located))
         nbytes = int(self._entries["size"].sum())
         self.nbytes = nbytes + -nbytes % VECTOR
 
@@ -81,37 +81,34 @@ class DeviceReading(_CompressedReading):
         wanted = min(max(_SMALLEST_WAVE, int(_WAVE_PER_OUTPUT * cover.nbytes)), _LARGEST_WAVE)
         self._wave_bytes = wave = min(int(rooms.sum()), max(wanted, int(rooms.max())))
         tables = cover.boxes.nbytes + cover.owners.nbytes
+        tables += 2 * framing.status_bytes(int(rooms.sum()))  # All waves keep theirs to the end.
         self.unpacked_nbytes = cover.nbytes + wave + framing.scratch_bytes(wave) + tables
 
     def load(self, memory: NDArray[np.uint8]) -> None:
         super().load(memory)
-        wanted = self._cover.spans[self._entries["number"]]
-        self._chunks = self._framing.read_headers(memory, self._entries, wanted)
+        self._decoding = Decoding(self._framing, memory, self._entries, self._cover.spans)
 
     def unpack(self, data: Any, acc: Any) -> Any:
         """It waits for the stream, so that no kernel sees damaged data."""
         output = allocate(acc, self._cover.nbytes)
-        decoding = Decoding(self._framing, acc, data, self._chunks)
-        self._decode(decoding, acc, output)
+        if self._is_direct:
+            self._decoding.decode(acc, data, slice(None), output)
+        else:
+            self._decode_and_place(acc, data, output)
         try:
-            decoding.require_sound(self._entries["number"])
+            self._decoding.require_sound(acc.xp)
         except ForHost:
             items = np.empty(self._cover.nbytes, np.uint8)
-            self._decode_on_host(data if acc.xp is np else data.get(), items)
+            self._decode_on_host(to_host(data), items)
             return acc.xp.asarray(items)
         return output
 
-    def _decode(self, decoding: Decoding, acc: Any, output: Any) -> None:
-        chunks, numbers = self._chunks, self._entries["number"]
-        if self._is_direct:
-            chunks["origin"] = numbers * self._coding.chunk_bytes
-            decoding.decode(slice(0, len(chunks)), output)
-            return
+    def _decode_and_place(self, acc: Any, data: Any, output: Any) -> None:
         if not self._has_all:
             self._fill(acc.xp, output)
         for wave, nbytes in self._waves():
-            decoding.decode(wave, decoded := allocate(acc, nbytes))
-            boxes = self._boxes_in(numbers[wave], chunks["origin"][wave])
+            self._decoding.decode(acc, data, wave, decoded := allocate(acc, nbytes))
+            boxes = self._boxes_in(self._entries["number"][wave], self._decoding.origins[wave])
             self._coding.place(acc.xp, decoded, self._cover, boxes, output)
             del decoded
 
@@ -122,15 +119,15 @@ class DeviceReading(_CompressedReading):
 
     def _waves(self) -> Iterator[tuple[slice, int]]:
         """The chunks in each, which are given their origins in it, and the bytes that they take."""
-        starts, ends = decoded_ranges(self._chunks)
-        starts -= starts % VECTOR  # so that the items are aligned
+        starts, ends = self._decoding.ranges.T
+        starts = starts - starts % VECTOR  # so that the items are aligned
         rooms = ends - starts + -ends % VECTOR
         places = np.append(0, rooms.cumsum())
         first = 0
         while first < len(rooms):
             fitting = int(places.searchsorted(places[first] + self._wave_bytes, "right")) - 1
             wave = slice(first, max(fitting, first + 1))
-            self._chunks["origin"][wave] = places[wave] - places[first] - starts[wave]
+            self._decoding.origins[wave] = places[wave] - places[first] - starts[wave]
             yield wave, int(places[wave.stop] - places[first])
             first = wave.stop
 

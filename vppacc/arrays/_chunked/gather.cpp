@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "../../codecs/host.h"
-#include "entry.h"
+#include "../../codecs/entry.h"
 
 // Each of these returns 0 or an error's number. A file that has shrunk is stale.
 static int read_range(int fd, i64 offset, i64 size, u8* memory) {

@@ -39,8 +39,8 @@ def entries_of(
 ) -> Entries:
     """In the order of their offsets, in which they are the quickest to read."""
     entries = np.empty(np.size(numbers), ENTRY)
-    for name, column in zip(ENTRY.names or (), (numbers, offsets, sizes, skipped), strict=True):
-        entries[name] = column
+    entries["number"], entries["offset"] = numbers, offsets
+    entries["size"], entries["skipped"] = sizes, skipped
     return entries[entries["offset"].argsort(kind="stable")]
 
 
@@ -76,6 +76,13 @@ class Located(NamedTuple):
 
     holder: Holder
     entries: Entries
+
+
+def all_entries(located: Sequence[Located]) -> Entries:
+    """NumPy is slow to join records, and most blocks have one holder."""
+    if len(located) == 1:
+        return located[0].entries
+    return np.concatenate([np.empty(0, ENTRY), *(entries for _, entries in located)])
 
 
 class InMemory(Holder):

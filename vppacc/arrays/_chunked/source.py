@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import vppacc as vpp
 from vppacc.arrays._chunked.coding import Coding
-from vppacc.arrays._chunked.cover import Cover, Integers
+from vppacc.arrays._chunked.cover import Cover, Integers, cover_of
 from vppacc.arrays._chunked.device_route import CpuReading, DeviceReading
 from vppacc.arrays._chunked.holders import GATHER, InMemory, LeftToLibrary, Located
 from vppacc.arrays._chunked.host_route import ASSEMBLE, HostReading, WholeChunkReading
@@ -121,7 +121,7 @@ class ChunkedSource(LibrarySource):
 
     def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
         if self.route != "library":
-            cover = Cover(selection, self.chunks or (), self._strides, self.dtype.itemsize)
+            cover = cover_of(selection, self.chunks or (), self._strides, self.dtype.itemsize)
             with contextlib.suppress(LeftToLibrary), self.naming_damage(cover):
                 return _ChunkReading(self, selection, cover, self._choose(cover, unpacker))
         return super().plan(selection, unpacker)

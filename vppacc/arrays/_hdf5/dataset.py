@@ -101,6 +101,8 @@ class Hdf5Source(ChunkedSource):
         return f"{self.file_name}: chunk {chunk} of {self._dataset_name}"
 
     def plan(self, selection: Selection, unpacker: Unpacker) -> Reading:
+        if self._by_path and self._index:  # Only the file is needed, and reading checks that.
+            return super().plan(selection, unpacker)
         with self.handle.turn():
             self._require_open()
             if self._extent:

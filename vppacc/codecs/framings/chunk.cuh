@@ -8,7 +8,7 @@
 enum Layout : i64 { STORED, BARE, BLOSC, BITSHUFFLE, PLAIN_LZ4 };  // as `Kind` in stages.py
 
 // `read_header` has checked all of this. Nothing else in a chunk can be trusted.
-struct Chunk {  // as `CHUNK` in framing.py
+struct Chunk {  // as its columns in framing.py
   Layout layout;
   i64 header_size;
   i64 block_size;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,24 +10,23 @@ from numpy.typing import NDArray
 
 import vppacc as vpp
 from vppacc._kernel import HostCode, kernel_beside
-from vppacc.codecs.codec import Codec, allocate
+from vppacc.codecs.codec import FOR_HOST, Codec, allocate, to_host
 from vppacc.codecs.framings.plan import MOST_SPLITS, SHORTEST_SPLIT, SPLIT_BLOCKS, bitshuffle_block
-from vppacc.codecs.shuffles import THREADS, Shuffle, unshuffle
+from vppacc.codecs.shuffles import THREADS, unshuffle
 from vppacc.codecs.stages import BAD_STREAM, Kind, Stage, error_for, table_of
 
 VECTOR = 16
 """The kernels read this many bytes at once, so a source is a multiple of it."""
 
-_HEADER = "layout header_size block_size blocked_bytes item_size shuffle streams"
-_PART = "start end nbytes first_block end_block origin first_row"
-CHUNK = np.dtype([(name, np.int64) for name in f"{_HEADER} {_PART}".split()])
-"""See chunk.cuh."""
+# The columns of a `Chunk` in chunk.cuh, and of a `Summary` in headers.cpp.
+_CHUNK_COLUMNS, _ORIGIN = 14, 12
+_SUMMARY_COLUMNS, _FIRST_ROW, _END_ROW, _SHUFFLED_BLOCK = 5, 2, 3, 4
 
 _HEADERS = HostCode(__file__, "headers.cpp")
 _STORED_BLOCK = 64 << 10  # as in header.h
-_TABLE_BYTES = 192  # for a stream: its rows, its status, and at worst a `CHUNK` of its own
+_TABLE_BYTES = 192  # for a stream: its rows, its status, and at worst a `Chunk` of its own
 _USUAL_IN_BLOSC = 256 << 10
-_STREAMS_OF_A_CARD = 4096
+_STREAMS_OF_A_CARD = 16384  # a few for each warp that it holds, so that its last ones matter little
 
 
 class ForHost(Exception):
@@ -37,13 +37,12 @@ class Framing:
     """That of one array's chunks, which each decode to `chunk_bytes`.
 
     Args:
-        shuffled_by: The item size of a shuffle of bytes that came before a bare codec, or 0.
+        stages: One that has the codec. If that is bare, a shuffle of bytes may come before it.
     """
 
-    def __init__(self, stage: Stage, codec: Codec, chunk_bytes: int, shuffled_by: int = 0) -> None:
-        self._stage, self.codec, self._chunk_bytes = stage, codec, chunk_bytes
-        self._shuffled_by = shuffled_by
-        sizes = _expected_sizes(stage, chunk_bytes)
+    def __init__(self, stages: Sequence[Stage], codec: Codec, chunk_bytes: int) -> None:
+        self.stages, self.codec, self.chunk_bytes = stages, codec, chunk_bytes
+        sizes = _expected_sizes(stages[-1], chunk_bytes)
         smallest, usual, largest = (min(size, chunk_bytes) for size in sizes)
         self._smallest_stream = min(smallest, _STORED_BLOCK)
         self.block_size = largest
@@ -53,85 +52,82 @@ class Framing:
         self.filling_bytes = _STREAMS_OF_A_CARD * usual
         """So many must be decoded at once to fill a large GPU."""
 
+    def status_bytes(self, nbytes: int) -> int:
+        """Those of the statuses of the streams that decode to so many."""
+        return 8 * (2 + nbytes // self._smallest_stream)
+
     def scratch_bytes(self, nbytes: int) -> int:
         """The most that `Decoding` allocates, for a target of this size."""
-        may_shuffle = self._stage.kind in (Kind.BLOSC, Kind.BITSHUFFLE) or self._shuffled_by > 0
+        may_shuffle = self.stages[0].kind in (Kind.BLOSC, Kind.BITSHUFFLE, Kind.SHUFFLE)
         streams = 2 + nbytes // self._smallest_stream
         tables = _TABLE_BYTES * streams
         return may_shuffle * nbytes + tables + self.codec.scratch_bytes(nbytes, streams)
 
-    def read_headers(
-        self, source: NDArray[np.uint8], entries: NDArray[Any], wanted: NDArray[np.int64]
-    ) -> NDArray[Any]:
-        """A `CHUNK` for each chunk, which lacks only its origin. Raises `Damage` and `Foreign`.
-
-        Args:
-            entries: For each, its `number`, its `offset` and `size` in `source`, and whether it
-                has `skipped` each stage.
-            wanted: For each, the start and the end of the decoded bytes that are wanted.
-        """
-        chunks, culprit = np.zeros(len(entries), CHUNK), np.zeros(1, np.int64)
-        skipped = entries["skipped"]
-        is_stored = skipped & (2 if self._shuffled_by else 1)
-        chunks["layout"] = np.where(is_stored, Kind.STORED, self._stage.kind)
-        chunks["start"], chunks["end"] = entries["offset"], entries["offset"] + entries["size"]
-        framing = table_of([self._stage]), self.codec.most_expansion
-        arguments = source, self._chunk_bytes, wanted, chunks, len(chunks), culprit
-        if fault := _HEADERS.call("read_headers", *framing, *arguments):
-            raise error_for(fault, entries["number"][culprit[0]])
-        if self._shuffled_by:  # It spans the chunk, which is therefore one block.
-            chunks[["block_size", "first_block", "end_block"]] = self._chunk_bytes, 0, 1
-            chunks["item_size"] = self._shuffled_by
-            chunks["shuffle"] = np.where(skipped & 1, Shuffle.NONE, Shuffle.BY_BYTES)
-        return chunks
-
 
 class Decoding:
-    """Some chunks, decoded in any number of waves. The host waits only for the verdict."""
+    """Some chunks, which are decoded in any number of waves. The host waits once, after them all.
+
+    Making one checks the chunks' headers, which raises `Damage` and `Foreign`.
+
+    Args:
+        entries: For each, its `number`, its `offset` and `size` in `source`, and which stages it
+            has `skipped`.
+        wanted: For each number, the start and the end of the decoded bytes that are wanted.
+    """
 
     def __init__(
-        self, framing: Framing, acc: vpp.VPP_ACC, source: Any, chunks: NDArray[Any]
+        self,
+        framing: Framing,
+        source: NDArray[np.uint8],
+        entries: NDArray[Any],
+        wanted: NDArray[np.int64],
     ) -> None:
-        self._codec, self._acc, self._source, self._chunks = framing.codec, acc, source, chunks
-        self._verdict = acc.xp.zeros(2, np.uint64)
+        self._codec, self._numbers, count = framing.codec, entries["number"], len(entries)
+        self._chunks = np.empty((count, _CHUNK_COLUMNS), np.int64)
+        self._summaries = np.empty((count, _SUMMARY_COLUMNS), np.int64)
+        self._statuses: list[Any] = []
+        stages = table_of(framing.stages), len(framing.stages) - 1
+        given = self._codec.most_expansion, framing.chunk_bytes, source, entries, count, wanted
+        found = self._chunks, self._summaries, (culprit := np.zeros(1, np.int64))
+        if fault := _HEADERS.call("read_headers", *stages, *given, *found):
+            raise error_for(fault, self._numbers[culprit[0]])
 
-    def decode(self, wave: slice, target: Any) -> None:
-        """What `target` then holds is not to be used until `require_sound` has returned."""
-        acc, source, chunks = self._acc, self._source, self._chunks[wave]
-        counts = (chunks["end_block"] - chunks["first_block"]) * chunks["streams"]
-        ends = counts.cumsum()
-        chunks["first_row"] = ends - counts
-        streams, blocks = acc.xp.empty((2, int(ends[-1]), 4), np.int64)
-        table = acc.xp.asarray(chunks.view(np.int64))
-        _launch("list_streams", len(chunks), source, table, streams, blocks)
+    @property
+    def ranges(self) -> NDArray[np.int64]:
+        """For each chunk, the start and the end of the bytes that its wanted blocks decode to."""
+        return self._summaries[:, :2]
 
-        largest_shuffled = int(chunks["block_size"].max(initial=0, where=chunks["shuffle"] > 0))
+    @property
+    def origins(self) -> NDArray[np.int64]:
+        """Where in its target each would begin. Until they are set, the chunks go by number."""
+        return self._chunks[:, _ORIGIN]
+
+    def decode(self, acc: vpp.VPP_ACC, source: Any, wave: slice, target: Any) -> None:
+        """Waves come in order. No kernel may rely on `target` before `require_sound` returns."""
+        chunks, summaries = self._chunks[wave], self._summaries[wave]
+        tables = acc.xp.empty((2, summaries[-1, _END_ROW] - summaries[0, _FIRST_ROW], 4), np.int64)
+        streams, blocks = tables[0], tables[1]
+        arguments = source, acc.xp.asarray(chunks), streams, blocks
+        kernel_beside(__file__, "list_streams.cu", "list_streams")(len(chunks), THREADS, arguments)
+
+        largest_shuffled = int(summaries[:, _SHUFFLED_BLOCK].max())
         decoded = allocate(acc, len(target)) if largest_shuffled else target
-        statuses = self._codec.decode(acc, source, streams, decoded)
+        self._statuses.append(self._codec.decode(acc, source, streams, decoded))
         if largest_shuffled:
             unshuffle(decoded, blocks, largest_shuffled, target)
-        remaining = len(self._chunks) - wave.start
-        _launch("check_streams", len(chunks), table, remaining, streams, statuses, self._verdict)
 
-    def require_sound(self, numbers: NDArray[np.int64]) -> None:
-        """Wait for all waves. Raises `Damage`, with one of the chunks' `numbers`, or `ForHost`."""
-        damaged, for_host = self._verdict.tolist()
-        if damaged:
-            raise error_for(BAD_STREAM, numbers[-damaged])
-        if for_host:
-            raise ForHost
-
-
-def _launch(name: str, chunks: int, *arguments: Any) -> None:
-    kernel_beside(__file__, f"{name}.cu", name)(chunks, THREADS, arguments)
-
-
-def decoded_ranges(chunks: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The start and the end of the bytes that the wanted blocks of each chunk decode to."""
-    size, blocked = chunks["block_size"], chunks["blocked_bytes"]
-    has_rest = (chunks["end_block"] - 1) * size >= blocked
-    ends = np.where(has_rest, chunks["nbytes"], np.minimum(chunks["end_block"] * size, blocked))
-    return np.minimum(chunks["first_block"] * size, blocked), ends
+    def require_sound(self, xp: Any) -> None:
+        """Wait for all waves. Raises `Damage` and `ForHost`."""
+        waves, self._statuses = self._statuses, []
+        if not waves:
+            return
+        statuses = to_host(xp.concatenate(waves) if len(waves) > 1 else waves[0])
+        # No stream gives more than its room, so their sum is right only if each of them is.
+        sizes = np.add.reduceat(statuses, self._summaries[:, _FIRST_ROW])
+        if (is_short := sizes != self.ranges[:, 1] - self.ranges[:, 0]).any():
+            if FOR_HOST in statuses:
+                raise ForHost
+            raise error_for(BAD_STREAM, self._numbers[is_short.argmax()])
 
 
 def _expected_sizes(stage: Stage, chunk_bytes: int) -> tuple[int, int, int]:

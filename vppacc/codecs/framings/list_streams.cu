@@ -97,7 +97,8 @@ __device__ inline void walk(const u8* data, const Chunk& chunk, Row* streams) {
 extern "C" __global__ void list_streams(const u8* __restrict__ data,
                                         const Chunk* __restrict__ chunks, Row* streams,
                                         Block* blocks) {
-  const Chunk chunk = chunks[blockIdx.x];
+  Chunk chunk = chunks[blockIdx.x];
+  chunk.first_row -= chunks[0].first_row;  // The tables start with this launch's first chunk.
   for (i64 number = chunk.first_block + threadIdx.x; number < chunk.end_block; number += THREADS) {
     const Block block = block_of(chunk, number);
     const i64 row = chunk.first_row + (number - chunk.first_block) * chunk.streams;

@@ -1,8 +1,8 @@
 // Where the stored bytes of one chunk are.
 
-#include "../../codecs/common.cuh"
+#include "host.h"
 
-struct Entry {  // as `ENTRY` in holders.py
+struct Entry {  // as `ENTRY` in arrays/_chunked/holders.py
   i64 number;
   i64 offset;
   i64 size;
