@@ -15,6 +15,7 @@ from tests.benchmarks.file_filter import digits
 from tests.benchmarks.harness import require
 from tests.benchmarks.lz4_speed import OnDevice
 from tests.benchmarks.silesia import silesia
+from tests.benchmarks.zstd_speed import zstd_on
 from vppacc import arrays
 from vppacc.codecs.choosing import encoder_for
 from vppacc.filters import lz4
@@ -116,15 +117,21 @@ def some_frames(bench, nbytes):
 
 def frame_cases(bench, nbytes):
     h5py, plugin, frames = require("h5py"), require("hdf5plugin"), some_frames(bench, nbytes)
-    for codec, options, parts in (
-        ("bitshuffle", plugin.Bitshuffle(), {"one frame": np.s_[:1], "frames": np.s_[:]}),
-        ("Blosc", plugin.Blosc("lz4"), {"cropped frames": np.s_[:, 1:-1, 1:-1]}),
+    whole, strips = frames[0].shape, (min(256, frames.shape[1]), frames.shape[2])
+    for codec, options, chunk, parts in (
+        ("bitshuffle", plugin.Bitshuffle(), whole, {"one frame": np.s_[:1], "frames": np.s_[:]}),
+        ("Blosc", plugin.Blosc("lz4"), whole, {"cropped frames": np.s_[:, 1:-1, 1:-1]}),
+        ("bitshuffle-zstd", plugin.Bitshuffle(cname="zstd"), whole, {"frames": np.s_[:]}),
+        ("Blosc-zstd", plugin.Blosc("zstd"), whole, {"frames": np.s_[:]}),
+        ("zstd", plugin.Zstd(), strips, {"frames": np.s_[:]}),
     ):
         with h5py.File(path := bench.folder / f"{codec}.h5", "w") as file:
-            file.create_dataset("data", data=frames, chunks=frames[:1].shape, **options)
+            file.create_dataset("data", data=frames, chunks=(1, *chunk), **options)
         with (stored := open_h5py(path)).file:
+            with zstd_on("device"):
+                array = arrays.open(stored)
             for name, part in parts.items():
-                job = (lambda acc, block: block), arrays.open(stored)[part]
+                job = (lambda acc, block: block), array[part]
                 is_right = partial(np.array_equal, frames[part])
                 yield Case(f"decoding {name} in {codec}", frames[part].nbytes, job, is_right)
 
