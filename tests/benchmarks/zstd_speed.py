@@ -47,7 +47,7 @@ def images(bench):
 
 
 def batch_of(bench, items, size, shuffle, level):
-    """The streams end to end, their table, and what they decode to."""
+    """The streams, aligned as nvCOMP likes them, their table, and what they decode to."""
     zstandard, size = require("zstandard"), bench.size(size, toy=512)
     pieces = items[: bench.size(DISTINCT, toy=1024) // items.itemsize].reshape(
         -1, size // items.itemsize
@@ -56,7 +56,8 @@ def batch_of(bench, items, size, shuffle, level):
     copies = bench.size(BATCH // DISTINCT, toy=2)
     streams = [zstandard.compress(content, level) for content in contents] * copies
     sizes, places = np.array([*map(len, streams)]), np.arange(len(streams)) * size
-    table = np.column_stack([sizes.cumsum() - sizes, sizes, places, np.full_like(sizes, size)])
+    steps, streams = sizes + -sizes % 16, [each + bytes(-len(each) % 16) for each in streams]
+    table = np.column_stack([steps.cumsum() - steps, sizes, places, np.full_like(sizes, size)])
     source, decoded = (np.frombuffer(b"".join(each), "u1") for each in (streams, contents * copies))
     return source, table, decoded
 
@@ -71,7 +72,12 @@ def nvcomp_contender(acc, source, table):
     codec = nvcomp.Codec(algorithm="Zstd", bitstream_kind=raw, cuda_stream=stream)
     pieces = [source[start : start + size] for start, size in table[:, :2].tolist()]
     streams = nvcomp.as_arrays(pieces, cuda_stream=stream)
-    return {"peer": lambda: (codec.decode(streams), acc.stream.synchronize())}
+    # Ours is told the sizes and given its output too.
+    known = {
+        "out": codec.decode(streams),
+        "decompression_config": codec.decompression_config(streams),
+    }
+    return {"peer": lambda: (codec.decode(streams, **known), acc.stream.synchronize())}
 
 
 def race_decoders(bench, nbytes, acc, source, table):

@@ -84,6 +84,8 @@ class Codec(HostCodec):
     """No byte of a stream stands for more bytes than this."""
     largest_stream: int
     """In decoded bytes. The host's libraries decode a larger one sooner than a GPU does."""
+    is_heavy = False
+    """Whether it takes much time on the host, and much scratch memory on a device."""
 
     def fewest_streams(self, nbytes: int) -> int:
         """How many of this decoded size it takes for a GPU to be quicker than the host."""

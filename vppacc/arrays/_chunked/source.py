@@ -103,8 +103,7 @@ class ChunkedSource(LibrarySource):
         """A larger block than the default may go to the device all the same."""
         chunks = self.chunks or ()
         if framing.fewest_chunks <= self._count_chunks(self.shape):
-            needs_scratch = framing.codec.scratch_bytes(self.chunk_bytes, 1) > 0
-            self.appetite = Appetite(needs_scratch, framing.filling_bytes)
+            self.appetite = Appetite(framing.codec.is_heavy, framing.filling_bytes)
         if framing.fewest_chunks == 1:
             return
         layout = Layout(self.shape, self.dtype.itemsize, chunks)
@@ -137,9 +136,7 @@ class ChunkedSource(LibrarySource):
         ):
             raise LeftToLibrary
         locate = partial(self._locate_sound, cover)
-        framing = self._framing
-        if not unpacker or (framing and len(cover.chunks) < framing.fewest_chunks):
-            framing = None
+        framing = self._framing_for(cover, unpacker)
         if framing or self.locates_when_planned:
             allowed = most_held_for(max(cover.nbytes, self.chunk_bytes))
             located = list(_within(allowed, locate()))
@@ -151,6 +148,14 @@ class ChunkedSource(LibrarySource):
         if unpacker != "device" or touched > _MOST_UPLOADED_PER_BYTE * cover.nbytes:
             return HostReading(coding, cover, locate)
         return WholeChunkReading(coding, cover, locate)
+
+    def _framing_for(self, cover: Cover, unpacker: Unpacker) -> Framing | None:
+        """It is `None` if the readers' threads are to decode the block, and not its job."""
+        if not (framing := self._framing) or not unpacker:
+            return None
+        if unpacker == "cpu":  # With few units, a heavy codec would keep the kernel waiting.
+            return None if framing.codec.is_heavy else framing
+        return framing if len(cover.chunks) >= framing.fewest_chunks else None
 
     def _reads_parts(self) -> bool:
         """Whether the library reads only the wanted part of a chunk that is not compressed."""

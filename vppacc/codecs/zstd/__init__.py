@@ -27,6 +27,7 @@ class Zstd(Codec):
     bare_names = "zstd", 32015
     most_expansion = launching.LARGEST_BLOCK // 4  # a run has a header and one byte
     largest_stream = 32 << 20
+    is_heavy = True
 
     def host_decoder(self) -> int:
         return _DECODER.address_of("decode_zstd")
