@@ -142,7 +142,7 @@ BOXES = [
 
 
 @pytest.mark.parametrize("order", "CF")
-@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "c16", "S3", ">u2", ">u8", ">c8", ">g"])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "c16", "S3", ">u2", ">u8", ">c8"])
 def test_boxes_are_placed(launch, dtype, order):
     dtype = np.dtype(dtype)
     for shape, sizes, index in BOXES:

@@ -1,9 +1,12 @@
 """zstd arrays whose chunks are decoded on the device, and the choice of that route."""
 
+import math
 import re
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import vppacc as vpp
 from tests.arrays import kit
@@ -11,6 +14,7 @@ from vppacc import arrays
 from vppacc.arrays._chunked import device_route
 from vppacc.arrays._jobs import runner
 from vppacc.arrays._tiles import defaults
+from vppacc.arrays._tiles.layout import Layout
 
 zarr = pytest.importorskip("zarr")
 
@@ -53,10 +57,11 @@ def test_a_thousand_streams_cross_the_link_compressed(acc, tmp_path, writer):
         kit.assert_same(kit.read(acc, array[index]), ITEMS[index])
 
 
-def test_a_small_block_of_it_is_decoded_on_the_host(gpu_acc, tmp_path):
+@pytest.mark.parametrize("index", [np.s_[:3], np.s_[:, ::64]], ids=["small", "thin"])
+def test_some_blocks_of_it_are_decoded_on_the_host(gpu_acc, tmp_path, index):
     array = arrays.open(WRITERS["Zarr"](tmp_path / "a"))
-    kit.assert_same(kit.read(gpu_acc, array[:3]), ITEMS[:3])
-    assert gpu_acc.stats().bytes_to_device == ITEMS[:3].nbytes
+    kit.assert_same(kit.read(gpu_acc, array[index]), ITEMS[index])
+    assert gpu_acc.stats().bytes_to_device == ITEMS[index].nbytes
 
 
 @pytest.mark.parametrize(
@@ -171,3 +176,20 @@ def test_default_blocks_grow_for_a_gpus_decoder(
         arrays.map_blocks(acc, source, out, function=lambda block: block * 0 + len(block))
     assert out.max() == expected
     assert next(arrays.open(source).iter_blocks()).shape[0] == 4
+
+
+AXES = st.tuples(*map(st.sampled_from, [[50, 1024, 4096], [1, 16, 64, 200], [0, 0, 1, 16]]))
+
+
+@settings(max_examples=500)
+@given(st.lists(AXES, min_size=1, max_size=4), st.sampled_from([40, 100, 256, 4096]), st.booleans())
+def test_no_block_grows_past_256_mib(axes, filling_mib, has_chunked_out):
+    shape, chunks, halo = zip(*axes, strict=True)
+
+    def nbytes(filling):
+        theirs = chunks if has_chunked_out else ()
+        wishes = defaults.Wishes(chunks=theirs, files=theirs, filling=filling)
+        tile = defaults.default_tile(Layout(shape, 4, chunks), halo, wishes)
+        return 4 * math.prod(map(min, np.add(tile, np.multiply(halo, 2)).tolist(), shape))
+
+    assert nbytes(filling_mib << 20) <= max(nbytes(0), 256 << 20)

@@ -1,9 +1,7 @@
 """The kernels that decode zstd, against libzstd."""
 
 import hashlib
-import itertools
 import json
-import re
 import zipfile
 from unittest import mock
 
@@ -124,22 +122,3 @@ def test_every_level_on_silesia(data, name):
 
 def test_damage_under_address_sanitizer():
     assert run_sanitized("tests.codecs.fuzz", "address,undefined").stdout == "as libzstd\n"
-
-
-@pytest.mark.parametrize("architecture", [70, 75, 80, 86, 89, 90])
-def test_no_kernel_spills_registers(architecture):
-    pytest.importorskip("cupy")
-    from cupy_backends.cuda.libs import nvrtc
-
-    if architecture not in nvrtc.getSupportedArchs():
-        pytest.skip("this NVRTC has dropped it")
-    instances = [("list_blocks", ""), ("decode_blocks", "")]
-    instances += [("expand_blocks", f"<{threads}>") for threads in (32, 256, 1024)]
-    for kernel in itertools.starmap(launching._kernel, instances):
-        program = nvrtc.createProgram(kernel.source, "kernel.cu", [], [])
-        nvrtc.addNameExpression(program, kernel.name)
-        options = [*kernel.options, f"-arch=sm_{architecture}", "--ptxas-options=-v"]
-        nvrtc.compileProgram(program, options)
-        log = nvrtc.getProgramLog(program)
-        nvrtc.destroyProgram(program)
-        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

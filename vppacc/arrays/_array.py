@@ -74,7 +74,7 @@ class Array:
 
     @property
     def decoded_on_device(self) -> bool:
-        """Whether a GPU gets its compressed bytes, and decodes them."""
+        """Whether a GPU gets the compressed bytes of its default blocks, and decodes them."""
         return self.route == "device"
 
     @property

@@ -42,6 +42,9 @@ template <u32 THREADS> class Expander {
 
   // Writes the output from `start` to `end`, which the threads' sequences cover in their order. Any
   // that are empty come last. Other threads may read those bytes after the next barrier.
+  //
+  // `literals` must not come from a `__restrict__` pointer. One load serves it and `out`, and NVRTC
+  // would send that through the read-only cache, which does not see what the kernel writes.
   __device__ void expand(const Sequence& own, u32 start, u32 end, const u8* literals, u8* out) {
     if (start == end) return;
     recipes[threadIdx.x] = {own.match_at, own.literals_at - own.start, own.offset,

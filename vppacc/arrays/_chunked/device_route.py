@@ -78,7 +78,8 @@ class DeviceReading(_CompressedReading):
             return
         spans = cover.spans[:, 1] - cover.spans[:, 0]
         rooms = 2 * VECTOR + np.minimum(spans + 2 * framing.block_size, coding.chunk_bytes)
-        wanted = min(max(_SMALLEST_WAVE, int(_WAVE_PER_OUTPUT * cover.nbytes)), _LARGEST_WAVE)
+        least = max(_SMALLEST_WAVE, int(rooms[: framing.fewest_chunks].sum()))
+        wanted = min(max(least, int(_WAVE_PER_OUTPUT * cover.nbytes)), _LARGEST_WAVE)
         self._wave_bytes = wave = min(int(rooms.sum()), max(wanted, int(rooms.max())))
         tables = cover.boxes.nbytes + cover.owners.nbytes
         tables += 2 * framing.status_bytes(int(rooms.sum()))  # All waves keep theirs to the end.
@@ -98,6 +99,7 @@ class DeviceReading(_CompressedReading):
         try:
             self._decoding.require_sound(acc.xp)
         except ForHost:
+            del output
             items = np.empty(self._cover.nbytes, np.uint8)
             self._decode_on_host(to_host(data), items)
             return acc.xp.asarray(items)

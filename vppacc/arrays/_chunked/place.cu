@@ -42,11 +42,6 @@ template <class Word> __device__ inline Word with_bytes_reversed(Word word) {
   return reversed;
 }
 
-__device__ inline uint4 with_bytes_reversed(uint4 word) {
-  return {with_bytes_reversed(word.w), with_bytes_reversed(word.z), with_bytes_reversed(word.y),
-          with_bytes_reversed(word.x)};
-}
-
 // Finding a word takes divisions, so a thread moves a batch of words along one axis for each that
 // it finds. That is the first long axis, so that neighbouring threads move neighbouring words.
 template <class Word, bool SWAPS = false> __device__ inline void copy(const Box& box) {
@@ -112,7 +107,6 @@ extern "C" __global__ void place(const u8* __restrict__ source, const i64* __res
     case 2: return copy<u16, true>(box);
     case 4: return copy<u32, true>(box);
     case 8: return copy<u64, true>(box);
-    case 16: return copy<uint4, true>(box);
   }
   switch (box.widest_word()) {
     case 1: return copy<u8>(box);

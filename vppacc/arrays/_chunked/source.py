@@ -110,8 +110,8 @@ class ChunkedSource(LibrarySource):
         tile = default_tile(layout, (0,) * len(chunks), Wishes())
         if (count := self._count_chunks(tuple(map(min, tile, self.shape)))) < framing.fewest_chunks:
             raise Unsupported(
-                f"A default block has {count:,} of its chunks, and the host is quicker for fewer "
-                f"than {framing.fewest_chunks:,}."
+                f"A default block of iter_blocks has {count:,} of its chunks, and the host is "
+                f"quicker for fewer than {framing.fewest_chunks:,}. Larger blocks go to the device."
             )
 
     def _count_chunks(self, tile: Shape) -> int:
@@ -127,9 +127,8 @@ class ChunkedSource(LibrarySource):
 
     def _choose(self, cover: Cover, unpacker: Unpacker) -> Reading:
         coding, touched = self._coding, len(cover.chunks) * self.chunk_bytes
-        is_thin = touched > _THIN * cover.nbytes
         if (
-            is_thin
+            self._is_thin(cover)
             and not coding.stages
             and self.chunk_bytes > _LARGE_CHUNK
             and self._reads_parts()
@@ -155,7 +154,12 @@ class ChunkedSource(LibrarySource):
             return None
         if unpacker == "cpu":  # With few units, a heavy codec would keep the kernel waiting.
             return None if framing.codec.is_heavy else framing
-        return framing if len(cover.chunks) >= framing.fewest_chunks else None
+        # The device would need waves of many times a thin block's size to be quicker.
+        is_enough = len(cover.chunks) >= framing.fewest_chunks and not self._is_thin(cover)
+        return framing if is_enough or framing.fewest_chunks == 1 else None
+
+    def _is_thin(self, cover: Cover) -> bool:
+        return len(cover.chunks) * self.chunk_bytes > _THIN * cover.nbytes
 
     def _reads_parts(self) -> bool:
         """Whether the library reads only the wanted part of a chunk that is not compressed."""

@@ -31,7 +31,8 @@ def reduce(
     """Combine `acc.kernel(*blocks, **kwargs)` of all blocks into one answer.
 
     The kernel reduces its blocks over `axis`. The results are combined on the device, in pairs that
-    depend only on the blocks, so every run gives the same bits.
+    depend only on the blocks, so every run gives the same bits. Default blocks may be larger on a
+    GPU, so pass `shape` for the same bits with another card, `memory_limit` or `client`.
 
     Args:
         acc: An accelerator that is not in a run. With `client`, its class.

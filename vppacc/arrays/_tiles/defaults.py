@@ -108,7 +108,7 @@ class _Sizes:
         self.usual = min(max(_USUAL_BYTES, wishes.filling), _MOST_BYTES, wishes.room)
         self._thin = _THINNER_HALO if wishes.chunks else _THIN_HALO
         self._enough = min(self.usual, wishes.enough)
-        self._modest = min(max(_LARGEST_ROW_OF_CHUNKS, self.usual), wishes.room)
+        self._modest = min(_LARGEST_ROW_OF_CHUNKS, wishes.room)
         # A tile that is shorter than its halo would be nearly all wasted work.
         self._shortest = tuple(max(1, width) for width in halo)
         self._bound = max(_MOST_BYTES, self.with_halo(self._shortest))
@@ -122,7 +122,9 @@ class _Sizes:
     def rows(self) -> Shape:
         """In whole chunks, if a row of those is not too large."""
         unit = self._chunks[0] if self._chunks else 1
-        return self.rows_in(unit if unit * self._row_bytes <= self._modest else 1)
+        with_halo = (unit + 2 * self._halo[0]) * self._row_bytes
+        fits = unit * self._row_bytes <= self._modest or with_halo <= self.usual
+        return self.rows_in(unit if fits else 1)
 
     def rows_in(self, unit: int) -> Shape:
         outweighing = 2 * self._halo[0] / self._thin * self._row_bytes

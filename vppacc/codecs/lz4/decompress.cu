@@ -143,7 +143,7 @@ __device__ inline i64 decode(const u8* in, u32 size, u8* out, u32 room) {
 
 // Each thread block, which is one warp, decodes the block of one row.
 extern "C" __global__ void __launch_bounds__(WARP)
-lz4_decompress(const u8* __restrict__ source, i64 source_size, const Row* __restrict__ rows,
+lz4_decompress(const u8* source, i64 source_size, const Row* __restrict__ rows,
                u8* target, i64 target_size, i64* statuses) {
   const Row row = rows[blockIdx.x];
   i64 status = row.size();

@@ -13,7 +13,7 @@ template <u32 THREADS> struct Output {
   u32 frame_start = 0;
   History history = {};
 
-  __device__ bool add(const Block& block, const u64* __restrict__ sequences, const u8* literals) {
+  __device__ bool add(const Block& block, const u64* sequences, const u8* literals) {
     if (block.starts_frame) frame_start = written, history = History::at_frame_start();
     const int count = block.sequence_count;
     // The literals that no sequence takes make one more, which has no match.
@@ -55,9 +55,8 @@ template <u32 THREADS> struct Output {
 // A thread block takes one row. Its status becomes its size, unless it is or becomes a fault.
 template <u32 THREADS>
 __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
-zstd_expand_blocks(const u8* __restrict__ source, const Row* __restrict__ rows,
-                   const Block* __restrict__ blocks, const u64* __restrict__ scratch, u8* target,
-                   i64* statuses) {
+zstd_expand_blocks(const u8* source, const Row* rows, const Block* blocks, const u64* scratch,
+                   u8* target, i64* statuses) {
   __shared__ Expander<THREADS> expander;
   if (statuses[blockIdx.x] < 0) return;
   expander.prepare();
