@@ -1,9 +1,10 @@
 // The last step of LZ4 and of zstd: from sequences, each of some literals and a match, to bytes.
 //
-// Matches may copy from each other in long chains, so they are not copied one by one. A thread block
-// makes a tile of the output at once, and works on its bytes. A byte that is a literal, or copies one
-// from before the tile, is fetched. Any other becomes a link to an earlier byte of the tile. Each
-// link then takes over what its target holds, which halves every chain, until none is left.
+// Matches may copy from each other in long chains, so they are not copied one by one. A thread
+// block makes a tile of the output at once, and works on its bytes. A byte that is a literal, or
+// copies one from before the tile, is fetched. Any other becomes a link to an earlier byte of the
+// tile. Each link then takes over what its target holds, which halves every chain, until none is
+// left.
 
 #include "lanes.cuh"
 

@@ -111,7 +111,7 @@ class ChunkedSource(LibrarySource):
         if (count := self._count_chunks(tuple(map(min, tile, self.shape)))) < framing.fewest_chunks:
             raise Unsupported(
                 f"A default block of iter_blocks has {count:,} of its chunks, and the host is "
-                f"quicker for fewer than {framing.fewest_chunks:,}. Larger blocks go to the device."
+                f"quicker for fewer than {framing.fewest_chunks:,}."
             )
 
     def _count_chunks(self, tile: Shape) -> int:

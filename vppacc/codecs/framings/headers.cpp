@@ -29,7 +29,8 @@ static void add_shuffle(i64 item_size, Chunk& chunk) {
 }
 
 static Summary summary_of(const Chunk& chunk) {
-  const Block first = block_of(chunk, chunk.first_block), last = block_of(chunk, chunk.end_block - 1);
+  const Block first = block_of(chunk, chunk.first_block);
+  const Block last = block_of(chunk, chunk.end_block - 1);
   const i64 rows = (chunk.end_block - chunk.first_block) * chunk.streams;
   return {{first.place - chunk.origin, last.place + last.size - chunk.origin},
           chunk.first_row,
@@ -46,7 +47,8 @@ extern "C" Fault read_headers(const Stage* stages, i64 last, i64 most_expansion,
     const auto [number, start, size, skipped] = entries[row];
     const Stage stage = skipped >> last & 1 ? Stage{STORED} : stages[last];
     Chunk& chunk = chunks[row];
-    if (Fault fault = read_header(stage, source, start, start + size, nbytes, wanted[number], chunk))
+    const i64 end = start + size;
+    if (Fault fault = read_header(stage, source, start, end, nbytes, wanted[number], chunk))
       return fault;
     if (is_too_short(chunk, most_expansion)) return CUT_SHORT;
     if (last && !(skipped & 1)) add_shuffle(stages[0].item_size, chunk);

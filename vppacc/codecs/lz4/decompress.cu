@@ -1,14 +1,13 @@
 // LZ4 decompression: one warp decodes one bare block, of any size.
 //
 // Only the way from token to token is serial. The warp follows it for 32 sequences and leaves one
-// with each lane, which reads and checks it. No length or offset is used before that, so any bytes at
-// all are safe to decode.
+// with each lane, which reads and checks it. No length or offset is used before that, so any bytes
+// at all are safe to decode.
 //
 // A block that breaks the format's rules gets the verdict that liblz4 gives it, since that library
 // decodes on the `cpu` device and in the lz4 tool.
 
 #include "../expand.cuh"
-#include "../lanes.cuh"
 #include "warp.cuh"
 
 // For each byte in a window of the input: if a token is there, how far it is to the next. The lanes

@@ -1,4 +1,4 @@
-// Reading a stream that may hold anything. No function here looks outside the bytes that it is given.
+// Reading a stream that may hold anything. Nothing here looks outside the bytes that it is given.
 
 #include "../lanes.cuh"
 

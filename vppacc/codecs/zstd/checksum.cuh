@@ -4,8 +4,8 @@
 
 // It lies in shared memory, and all threads of the block call it together.
 //
-// The hash is four serial chains, each over one word of every stripe. Four threads run them, and all
-// fetch the words and do the half of each step that needs no chain.
+// The hash is four serial chains, each over one word of every stripe. Four threads run them, and
+// all fetch the words and do the half of each step that needs no chain.
 template <u32 THREADS> class Hasher {
   static constexpr u64 P1 = 0x9e3779b185ebca87, P2 = 0xc2b2ae3d27d4eb4f, P3 = 0x165667b19e3779f9;
   static constexpr u64 P4 = 0x85ebca77c2b2ae63, P5 = 0x27d4eb2f165667c5;
@@ -52,7 +52,8 @@ template <u32 THREADS> class Hasher {
     u32 at = 8 * words;
     for (; at + 8 <= size; at += 8)
       hash = rotated(hash ^ step(0, number_at<8>(data + at) * P2), 27) * P1 + P4;
-    for (; at + 4 <= size; at += 4) hash = rotated(hash ^ number_at<4>(data + at) * P1, 23) * P2 + P3;
+    for (; at + 4 <= size; at += 4)
+      hash = rotated(hash ^ number_at<4>(data + at) * P1, 23) * P2 + P3;
     for (; at < size; at++) hash = rotated(hash ^ data[at] * P5, 11) * P1;
     hash = (hash ^ hash >> 33) * P2;
     hash = (hash ^ hash >> 29) * P3;

@@ -20,7 +20,8 @@ template <u32 THREADS> struct Output {
     const Progress whole = {block.literal_count, count ? block.matched : 0, 0};
     if (whole.literals + whole.matched > room - written) return false;
     const auto after = [&](int number) {
-      return number < 0 ? Progress{} : number < count ? Progress::unpacked(sequences[number]) : whole;
+      if (number < 0) return Progress{};
+      return number < count ? Progress::unpacked(sequences[number]) : whole;
     };
     const auto place_of = [&](const Progress& at) { return written + at.literals + at.matched; };
 

@@ -30,7 +30,7 @@ struct Distribution {
     u32 symbol = 0;
     for (u32 left = 1 << log; left;) {
       if (symbol >= most_symbols) return 0;
-      // The values go up to left + 1. The smallest take a bit less, as far as there are spare codes.
+      // The values go up to left + 1. The smallest take a bit less, as far as codes are spare.
       const u32 bits = highest_bit(left + 1), spare = (2 << bits) - 2 - left;
       const u32 longer = low_bits(peek(), bits + 1), shorter = low_bits(longer, bits);
       const int count = (shorter < spare || longer == shorter ? shorter : longer - spare) - 1;
@@ -51,7 +51,7 @@ struct Distribution {
 };
 
 // What a state means. It is laid out so that the serial loops need few instructions: a shift by the
-// whole word takes its lowest five bits, and the sum of three words has the sum of their total bits.
+// whole word takes its lowest five bits, and the sum of three words adds up their total bits.
 struct State {
   u32 word;
 

@@ -1,6 +1,5 @@
 // Decoding a block's literals with one warp.
 
-#include "../lanes.cuh"
 #include "block.cuh"
 #include "fse.cuh"
 

@@ -3,11 +3,10 @@
 // Only the way from state to state is serial. One lane follows it for 32 sequences, and notes where
 // each one's bits are. Then every lane works out one sequence.
 
-#include "../lanes.cuh"
 #include "block.cuh"
 #include "fse.cuh"
 
-// A symbol stands for a range of values, and extra bits choose among them. The ranges lie end to end.
+// A symbol stands for a range of values, and extra bits choose one. The ranges lie end to end.
 struct Alphabet {
   u32 symbols, most_log, least_value;
   u8 extra_bits[MOST_SYMBOLS];
@@ -35,8 +34,8 @@ __device__ const Alphabet ALPHABETS[FIELDS] = {
              {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23,
               24, 25, 26, 27, 28, 29, 30, 31},
              5, 29,
-             {1, 1, 1, 1, 1, 1, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1,
-              -1}}
+             {1, 1, 1, 1, 1, 1, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1,
+              -1, -1}}
         .with_baselines(),
     Alphabet{53, 9, MIN_MATCH,
              {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
