@@ -53,13 +53,6 @@ class Inverted(Codec):
         self._decode(len(table), 1, (source, table, target, statuses))
         return statuses
 
-    def encode(self, acc, source, target, block_size, level):
-        target[: len(source)] = ~source
-        return len(source)
-
-    def bound(self, nbytes):
-        return nbytes
-
 
 @pytest.fixture(autouse=True)
 def _listed(monkeypatch):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 import vppacc as vpp
 
+WARP = 32
 UNCOMPRESSED = 1 << 62
 """Added to a row's size: the stream's bytes are copied as they are."""
 BAD_BLOCK = -1

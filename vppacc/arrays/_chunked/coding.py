@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from vppacc._kernel import kernel_beside
 from vppacc.arrays._chunked.cover import Cover, Integers
 from vppacc.arrays._chunked.holders import Located
+from vppacc.codecs.codec import WARP
 from vppacc.codecs.shuffles import THREADS, sharers
 from vppacc.codecs.stages import Stage
 
 Locate: TypeAlias = Callable[[], Iterable[Located]]
 """Finds those of a cover's chunks that were ever written."""
 
-_WARP = 32
 _BYTES_PER_WARP = 1 << 10  # every warp works out how to copy its box, so a small box gets few
 
 
@@ -46,6 +46,6 @@ class Coding(NamedTuple):
         table = xp.asarray(np.concatenate([cover.axes, boxes], axis=None))
         largest = int(boxes[:, 2:].prod(axis=1).max()) * itemsize
         grid = len(boxes), sharers(largest)
-        threads = min(_WARP * -(-largest // _BYTES_PER_WARP), THREADS)
+        threads = min(WARP * -(-largest // _BYTES_PER_WARP), THREADS)
         arguments = decoded, table, len(cover.axes), itemsize, swapped, output
         kernel_beside(__file__, "place.cu", "place")(grid, threads, arguments)

@@ -54,14 +54,17 @@ class Framing:
 
     def status_bytes(self, nbytes: int) -> int:
         """Those of the statuses of the streams that decode to so many."""
-        return 8 * (2 + nbytes // self._smallest_stream)
+        return 8 * self._most_streams(nbytes)
 
     def scratch_bytes(self, nbytes: int) -> int:
         """The most that `Decoding` allocates, for a target of this size."""
         may_shuffle = self.stages[0].kind in (Kind.BLOSC, Kind.BITSHUFFLE, Kind.SHUFFLE)
-        streams = 2 + nbytes // self._smallest_stream
+        streams = self._most_streams(nbytes)
         tables = _TABLE_BYTES * streams
         return may_shuffle * nbytes + tables + self.codec.scratch_bytes(nbytes, streams)
+
+    def _most_streams(self, nbytes: int) -> int:
+        return 2 + nbytes // self._smallest_stream
 
 
 class Decoding:

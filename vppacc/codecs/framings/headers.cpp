@@ -10,6 +10,8 @@ struct Summary {  // as in `Decoding`, in framing.py
   i64 end_row;
   i64 shuffled_block;  // the size of its blocks if they are shuffled, else 0
 };
+static_assert(sizeof(Summary) == 5 * sizeof(i64) && sizeof(Chunk) == 14 * sizeof(i64),
+              "framing.py counts their columns");
 
 // The device's tables are sized by a header only if the bytes that are there could bear it out.
 static bool is_too_short(const Chunk& chunk, i64 most_expansion) {
@@ -28,11 +30,12 @@ static void add_shuffle(i64 item_size, Chunk& chunk) {
   chunk.end_block = 1;
 }
 
+// The chunk has no origin yet.
 static Summary summary_of(const Chunk& chunk) {
   const Block first = block_of(chunk, chunk.first_block);
   const Block last = block_of(chunk, chunk.end_block - 1);
   const i64 rows = (chunk.end_block - chunk.first_block) * chunk.streams;
-  return {{first.place - chunk.origin, last.place + last.size - chunk.origin},
+  return {{first.place, last.place + last.size},
           chunk.first_row,
           chunk.first_row + rows,
           chunk.shuffle == UNSHUFFLED ? 0 : chunk.block_size};
@@ -52,9 +55,9 @@ extern "C" Fault read_headers(const Stage* stages, i64 last, i64 most_expansion,
       return fault;
     if (is_too_short(chunk, most_expansion)) return CUT_SHORT;
     if (last && !(skipped & 1)) add_shuffle(stages[0].item_size, chunk);
-    chunk.origin = number * nbytes;
     chunk.first_row = row ? summaries[row - 1].end_row : 0;
     summaries[row] = summary_of(chunk);
+    chunk.origin = number * nbytes;
   }
   return SOUND;
 }

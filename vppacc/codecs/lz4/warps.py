@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from vppacc._kernel import kernel_beside
-from vppacc.codecs.codec import DeviceCompressor
+from vppacc.codecs.codec import WARP, DeviceCompressor
 from vppacc.codecs.lz4.blocks import SMALLEST_BLOCK_SIZE, WORD, encoded_bound
 
-_WARP = 32
 _PACK_THREADS = 256
 _PACK_GRID = 1024  # about as many as a large GPU runs at once
 
@@ -25,7 +24,7 @@ class StreamCompressor(DeviceCompressor):
     def compress(self, source: Any, table: Any, target: Any, sizes: Any) -> None:
         arguments = source, source.shape[1], table, len(table), target, target.shape[1], sizes
         kernel = kernel_beside(__file__, "compress_streams.cu", "lz4_compress_streams")
-        kernel(sizes.size, _WARP, arguments)
+        kernel(sizes.size, WARP, arguments)
 
 
 def encode(xp: ModuleType, source: Any, target: Any) -> int:
@@ -33,18 +32,18 @@ def encode(xp: ModuleType, source: Any, target: Any) -> int:
     slot_size = encoded_bound(min(len(source), SMALLEST_BLOCK_SIZE)) + 2 * WORD
     scratch, pieces = _whole_words(xp, count * slot_size), xp.empty((count, 2), np.int64)
     arguments = source, np.int64(len(source)), scratch, np.int64(slot_size), pieces
-    kernel_beside(__file__, "compress.cu", "lz4_compress")(count, _WARP, arguments)
+    kernel_beside(__file__, "compress.cu", "lz4_compress")(count, WARP, arguments)
     return int(_pack(xp, scratch, pieces, target).item())
 
 
 def decode(source: Any, table: Any, target: Any, statuses: Any) -> None:
     arguments = source, len(source), table, target, len(target), statuses
-    kernel_beside(__file__, "decompress.cu", "lz4_decompress")(len(table), _WARP, arguments)
+    kernel_beside(__file__, "decompress.cu", "lz4_decompress")(len(table), WARP, arguments)
 
 
 def verify(source: Any, table: Any, checked: Any, statuses: Any) -> None:
     arguments = source, table, checked, statuses
-    kernel_beside(__file__, "verify.cu", "lz4_verify")(len(checked), _WARP, arguments)
+    kernel_beside(__file__, "verify.cu", "lz4_verify")(len(checked), WARP, arguments)
 
 
 def close_gaps(xp: ModuleType, target: Any, pieces: list[tuple[int, int]]) -> None:

@@ -8,11 +8,10 @@ import numpy as np
 
 import vppacc as vpp
 from vppacc._kernel import kernel_beside
-from vppacc.codecs.codec import allocate
+from vppacc.codecs.codec import WARP, allocate
 
 LARGEST_BLOCK = 128 << 10
 
-_WARP = 32
 _BLOCK_BYTES, _WORD, _MIN_MATCH = 112, 8, 3
 # The table has room for blocks of this average size, and for so many more.
 _SMALL_BLOCK, _SPARE_BLOCKS = 2 << 10, 1 << 10
@@ -33,11 +32,11 @@ def decode(acc: vpp.VPP_ACC, source: Any, table: Any, target: Any, statuses: Any
     taken = acc.xp.zeros(2, np.uint64)
 
     listing = source, len(source), table, streams, nbytes, blocks, most_blocks, words, taken
-    _kernel("list_blocks")(-(-streams // _WARP), _WARP, (*listing, statuses))
+    _kernel("list_blocks")(-(-streams // WARP), WARP, (*listing, statuses))
 
     expected = max(streams, nbytes // LARGEST_BLOCK)
     decoding = source, table, streams, blocks, most_blocks, taken, scratch, statuses
-    _kernel("decode_blocks")((expected, 2), _WARP, decoding)
+    _kernel("decode_blocks")((expected, 2), WARP, decoding)
 
     threads = _threads_for(nbytes, streams)
     expanding = source, table, blocks, scratch, target, statuses
@@ -57,4 +56,4 @@ def _capacities(nbytes: int, streams: int) -> tuple[int, int]:
 def _threads_for(nbytes: int, streams: int) -> int:
     """Few streams need many threads each to fill a card, but a small one cannot employ them."""
     wanted = min(_THREADS_OF_A_CARD, nbytes // _BYTES_PER_THREAD) // max(streams, 1)
-    return 1024 if wanted > 256 else 256 if wanted > 64 else _WARP
+    return 1024 if wanted > 256 else 256 if wanted > 64 else WARP

@@ -7,8 +7,8 @@ from typing import Any
 
 import vppacc as vpp
 from vppacc._kernel import kernel_beside
+from vppacc.codecs.codec import WARP
 
-_WARP = 32
 _SEGMENT = 64 << 10  # a smaller hole saves less time than the extra write after it costs
 
 
@@ -23,7 +23,7 @@ def find_holes(acc: vpp.VPP_ACC, data: Any) -> list[range]:
     else:
         found = acc.xp.empty(len(starts), bool)
         kernel = kernel_beside(__file__, "find_zeros.cu", "lz4_find_zeros")
-        kernel(len(starts), _WARP, (data, _SEGMENT, found))
+        kernel(len(starts), WARP, (data, _SEGMENT, found))
         are_zero = found.tolist()
     holes, start = [], 0
     for is_zero, segments in itertools.groupby(are_zero):
